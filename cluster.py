@@ -1,0 +1,214 @@
+"""k-means, semi-supervised k-means, Ward's method and the estimate of K.
+
+Features are unit rows (N, d) and labels are (N,), -1 where unlabelled. Memory grows as N, never as N·K or N².
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.cluster.hierarchy import leaves_list, linkage
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+BLOCK = 8192  # rows at a time
+SAMPLE = 20_000  # Ward's tree, and the restarts of k-means, see at most this many rows
+
+
+def sample(n: int, limit: int, seed: int = 0) -> Tensor:
+    """Ascending indices of at most `limit` of n rows."""
+    return torch.randperm(n, generator=torch.Generator().manual_seed(seed))[:limit].sort().values
+
+
+def class_means(x: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The means (k, d), zero for an empty class, and the sizes (k,)."""
+    sizes = torch.bincount(labels + 1, minlength=k + 1)[1:]
+    return x.new_zeros(k + 1, x.shape[1]).index_add_(0, labels + 1, x)[1:] / sizes.clamp(min=1)[:, None], sizes
+
+
+def assign(x: Tensor, centres: Tensor) -> Tensor:
+    """Each row's nearest centre (N,), by Euclidean distance."""
+    bias = -centres.square().sum(1) / 2
+    return torch.cat([torch.addmm(bias, block, centres.T).argmax(1) for block in x.split(BLOCK)])
+
+
+def _seed_centres(x: Tensor, centres: Tensor, k: int, generator: torch.Generator, trials: int = 64) -> Tensor:
+    """Greedy k-means++: of `trials` rows drawn by squared distance, add the one that lowers the inertia most."""
+    norms = x.square().sum(1)
+    distance = (x - centres[assign(x, centres)]).square().sum(1) if len(centres) else torch.full_like(norms, 4.0)
+    chosen = [centres]
+    for _ in range(k - len(centres)):
+        rows = torch.multinomial(distance.cpu() + 1e-12, trials, replacement=True, generator=generator)
+        after = torch.addmm(norms, x[rows], x.T, alpha=-2).add_(norms[rows, None]).clamp_(min=0).minimum(distance)
+        best = int(after.sum(1).argmin())
+        distance = after[best]
+        chosen.append(x[rows[best]][None])
+    return torch.cat(chosen)
+
+
+def _lloyd(x: Tensor, labels: Tensor, centres: Tensor, iterations: int) -> tuple[Tensor, float]:
+    """The final centres, and a score that is the inertia's negative up to a constant."""
+    for _ in range(iterations):
+        means, sizes = class_means(x, torch.where(labels >= 0, labels, assign(x, centres)), len(centres))
+        previous, centres = centres, torch.where(sizes[:, None] > 0, means, centres)
+        if (centres - previous).norm(dim=1).sum() < 1e-2:
+            break
+    return centres, float(centres.double().square().sum(1) @ sizes.double())
+
+
+def kmeans(x: Tensor, k: int, labels: Tensor | None = None, seed: int = 0, restarts: int | None = None) -> tuple[Tensor, Tensor]:
+    """The clusters (N,) and centres (k, d) of the restart with the lowest inertia.
+
+    With `labels` this is GCD's semi-supervised k-means: class c is cluster c, and labelled rows stay in it. There are ten
+    restarts by default, and down to one as N·k grows. Past SAMPLE rows they run on a sample, and the best is polished on all.
+    """
+    labels = torch.full((len(x),), -1, device=x.device) if labels is None else labels
+    known = class_means(x, labels, int(labels.max()) + 1)[0]
+    if k < len(known):
+        raise ValueError(f"k = {k} is below the {len(known)} labelled classes")
+    rows = sample(len(x), max(SAMPLE, 20 * k), seed)
+    part, part_labels = x[rows], labels[rows]
+    loose = part[part_labels < 0] if (part_labels < 0).any() else part
+    generator = torch.Generator().manual_seed(seed)
+    restarts = restarts or min(10, max(1, 10**7 // (len(x) * k)))
+    tries = [_lloyd(part, part_labels, _seed_centres(loose, known, k, generator), 200) for _ in range(restarts)]
+    centres = max(tries, key=lambda attempt: attempt[1])[0]
+    if len(part) < len(x):
+        centres = _lloyd(x, labels, centres, 10)[0]
+    return torch.where(labels >= 0, labels, assign(x, centres)), centres
+
+
+def known_first(clusters: Tensor, labels: Tensor, k: int) -> Tensor:
+    """An order (k,) of the clusters in which the c-th is the one that best holds the labelled images of class c."""
+    known = labels >= 0
+    counts = torch.zeros(int(labels.max()) + 1, k).index_put_((labels[known], clusters[known]), torch.ones(()), accumulate=True)
+    matched = linear_sum_assignment(counts.numpy(), maximize=True)[1].tolist()
+    return torch.tensor(matched + sorted(set(range(k)) - set(matched)))
+
+
+class WardTree:
+    """One Ward linkage. With the rows in `order`, every cluster is a run, and each finer cut splits one run in two."""
+
+    def __init__(self, x: Tensor) -> None:
+        n = len(x)
+        merges = linkage(torch.pdist(x.cpu()).double().numpy(), "ward")
+        self.order = leaves_list(merges)
+        sizes, starts = np.concatenate([np.ones(n), merges[:, 3]]).astype(int), np.zeros(2 * n - 1, dtype=int)
+        self.splits = []  # (start, middle, end) of the run that is split, from the root down
+        for node in range(2 * n - 2, n - 1, -1):
+            left, right = merges[node - n, :2].astype(int)
+            starts[left], starts[right] = starts[node], starts[node] + sizes[left]
+            self.splits.append((starts[node], starts[right], starts[node] + sizes[node]))
+
+    def cut(self, k: int) -> Tensor:
+        boundaries = np.sort([middle for _, middle, _ in self.splits[: k - 1]])
+        return torch.from_numpy(np.searchsorted(boundaries, np.argsort(self.order), side="right"))
+
+
+def ward(x: Tensor, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
+    """The clusters (N,) and their means (k, d). Rows outside the sample go to the nearest mean."""
+    rows = sample(len(x), SAMPLE, seed)
+    cut = WardTree(x[rows]).cut(k)
+    centres = class_means(x[rows], cut, k)[0]
+    return assign(x, centres).index_copy(0, rows, cut), centres
+
+
+def _repair(weights: np.ndarray, u: np.ndarray, v: np.ndarray, u_mate: np.ndarray, v_mate: np.ndarray, root: int) -> None:
+    """One phase of the Hungarian method, in place: match row `root`, or bring its dual u[root] down to zero."""
+    if u_mate[root] >= 0 or u[root] == 0:
+        return
+    slack, parent, seen, tree = u[root] + v - weights[root], np.full(len(v), root), np.zeros(len(v), dtype=bool), [root]
+    while True:
+        open_slack = np.where(seen, np.inf, slack)
+        column, row = int(open_slack.argmin()), tree[int(u[tree].argmin())]
+        step = min(open_slack[column], u[row])
+        u[tree] -= step
+        v[seen] += step
+        slack -= step
+        if u[row] == 0:  # this row can go unmatched at no cost
+            column, u_mate[row] = u_mate[row], -1
+            break
+        if v_mate[column] < 0:
+            break
+        seen[column], row = True, v_mate[column]
+        tree.append(row)
+        closer = ~seen & (u[row] + v - weights[row] < slack)
+        slack[closer], parent[closer] = (u[row] + v - weights[row])[closer], row
+    while column >= 0:
+        row = v_mate[column] = parent[column]
+        u_mate[row], column = column, u_mate[row]
+
+
+def cut_scores(tree: WardTree, labels: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
+    """For K = 1 to `most`: how many labelled rows the best match of clusters to classes gets right, and a bound on that at any larger K.
+
+    A finer cut changes two rows of the count matrix, so the previous match is repaired instead of being solved again.
+    """
+    classes = max(int(labels.max()) + 1, 1)
+    before = np.zeros((len(labels) + 1, classes), dtype=np.int32)  # class counts of the rows before each position
+    np.cumsum(labels[tree.order, None] == np.arange(classes), axis=0, out=before[1:])
+    counts, u, v = np.zeros((most, classes)), np.zeros(most), np.zeros(classes)
+    u_mate, v_mate, row_at = np.full(most, -1), np.full(classes, -1), {0: 0}
+    counts[0] = before[-1]
+    for new in range(most):
+        changed, freed = [new], -1
+        if new:
+            start, middle, end = tree.splits[new - 1]
+            old, row_at[middle] = row_at[start], new
+            counts[old], counts[new] = before[middle] - before[start], before[end] - before[middle]
+            changed.append(old)
+            if (freed := u_mate[old]) >= 0:
+                u_mate[old] = v_mate[freed] = -1
+        live, duals = counts[: new + 1], u[: new + 1]
+        u[changed] = (counts[changed] - v).max(1).clip(min=0)
+        for row in changed:
+            _repair(live, duals, v, u_mate, v_mate, row)
+        if freed >= 0:
+            _repair(live.T, v, duals, v_mate, u_mate, freed)
+        yield int(duals.sum() + v.sum()), int(live.max(0).sum())
+
+
+def silhouette(x: Tensor, clusters: Tensor, k: int) -> float:
+    """The mean silhouette under cosine distance, for which a cluster's mean gives the mean distance to its rows."""
+    if k < 2:
+        return 0.0
+    means, sizes = class_means(x, clusters, k)
+    distance, size = 1 - x @ means.T, sizes[clusters]
+    own = distance.gather(1, clusters[:, None])[:, 0] * size / (size - 1).clamp(min=1)
+    other = distance.scatter_(1, clusters[:, None], math.inf).min(1).values
+    return float(((other - own) / torch.maximum(own, other).clamp(min=1e-6) * (size > 1)).mean())
+
+
+class Estimate(NamedTuple):
+    k: int
+    accuracy: float  # of the best cut on the labelled rows, in percent
+    clusters: Tensor  # (N,), the cut at k; -1 for rows outside the sample
+
+
+def estimate_k(x: Tensor, labels: Tensor, at_least: int = 1, limit: int = SAMPLE, seed: int = 0) -> Estimate:
+    """VLC's estimate: cut one Ward tree at every K, and keep the cut that best matches the labelled rows.
+
+    Cuts that only merge or split new classes score alike. So all cuts within one standard error of the best count as tied,
+    and the tie goes to the highest silhouette, which reads no label. K lies between the number of old classes and half the
+    number of rows (5,000 at most). Past `limit` rows, the tree is built on a random sample.
+    """
+    rows, clusters = sample(len(x), limit, seed), torch.full((len(x),), -1)
+    least = max(at_least, int(labels.max()) + 1)
+    if len(rows) <= least:
+        return Estimate(least, 0.0, clusters)
+    x, known = x[rows].cpu(), labels[rows].numpy()
+    tree, n = WardTree(x), max(int((known >= 0).sum()), 1)
+    scores, best, margin = {}, 0, 0.0
+    for k, (score, bound) in enumerate(cut_scores(tree, known, max(least, min(len(x) // 2, 5000))), 1):
+        if bound < best - margin:
+            break
+        if k >= least:
+            scores[k], best = score, max(best, score)
+            margin = math.sqrt(best * (1 - best / n))
+    tied = [k for k, score in scores.items() if score >= best - margin]
+    if len(tied) > 100:
+        tied = [tied[i - 1] for i in np.unique(np.geomspace(1, len(tied), 100).round().astype(int))]
+    k = max(tied, key=lambda k: silhouette(x, tree.cut(k), k))
+    return Estimate(k, 100 * best / n, clusters.index_copy(0, rows, tree.cut(k)))

@@ -1,0 +1,385 @@
+"""Datasets with their standard GCD splits, image decoding, views and the balanced sampler.
+
+    python data.py --dataset cub --data-root datasets     # prints the split as JSON, reading no image
+
+The split is that of Vaze et al., "Generalized Category Discovery" (2022), image for image.
+"""
+
+import argparse
+import functools
+import hashlib
+import json
+import os
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pillow_heif
+import scipy.io
+import torch
+from PIL import Image, ImageEnhance, ImageOps
+
+Source = str | np.ndarray  # an image file, or 8-bit pixels
+
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".heic", ".heif", ".avif", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"}
+MAX_PIXELS = 150_000_000
+
+
+class DataError(ValueError):
+    """The data cannot be used as it is. The message names the file or flag, and the cure."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """Images in pool order. Classes are numbered old first.
+
+    Training may read `labels` (-1 where unlabelled) and `old_classes`. `truth` and `new_classes` are for scoring.
+    """
+
+    sources: list[Source]
+    paths: list[str]
+    labels: np.ndarray
+    old_classes: list[str]
+    truth: np.ndarray | None = None
+    new_classes: Sequence[str] = ()
+
+    def subset(self, index: np.ndarray) -> "Split":
+        sources, paths = [self.sources[i] for i in index], [self.paths[i] for i in index]
+        return replace(self, sources=sources, paths=paths, labels=self.labels[index], truth=None if self.truth is None else self.truth[index])
+
+
+# Listing each dataset in its official order
+
+
+class Pool(NamedTuple):
+    sources: Sequence[Source]
+    targets: Sequence[int] | np.ndarray  # the dataset's own 0-based class ids
+    classes: Sequence[str]
+
+
+def list_images(folder: Path) -> list[str]:
+    """The image files below a folder, sorted. Hidden files and folders (.DS_Store, ._*) and system folders are left out."""
+    files, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        real = os.path.realpath(parent)
+        folders[:] = [] if real in seen else sorted(name for name in folders if not _hidden(name))
+        if real not in seen:  # a link can lead back up the tree
+            files += [os.path.join(parent, n) for n in names if not _hidden(n) and os.path.splitext(n)[1].lower() in IMAGE_SUFFIXES]
+        seen.add(real)
+    return sorted(files)
+
+
+def _hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def class_folders(folder: Path) -> list[str]:
+    return sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and not _hidden(entry.name))
+
+
+def _tree(folder: Path, classes: Sequence[str]) -> Pool:
+    files = [list_images(folder / name) for name in classes]
+    return Pool([file for group in files for file in group], np.repeat(np.arange(len(files)), [len(group) for group in files]), classes)
+
+
+def _folder(root: Path, train: bool, names: tuple[str, str] = ("train", "test"), classes: Sequence[str] = ()) -> Pool:
+    classes = classes or class_folders(root / names[0])
+    if not train and not class_folders(root / names[1]):
+        raise FileNotFoundError(2, "no class folders", str(root / names[1]))
+    pool = _tree(root / names[not train], classes)
+    if train and (empty := set(range(len(classes))) - set(np.unique(pool.targets))):
+        raise FileNotFoundError(2, "no images", str(root / names[0] / classes[min(empty)]))
+    return pool
+
+
+def _digits(root: Path, train: bool) -> Pool:
+    from sklearn.datasets import load_digits
+
+    if not train:
+        raise FileNotFoundError(2, "no test split", "digits")
+    digits = load_digits()
+    order = np.argsort(digits.target, kind="stable")
+    return Pool(list((digits.images[order] * (255 / 16)).astype(np.uint8)), digits.target[order], [str(i) for i in range(10)])
+
+
+def _cifar(name: str, root: Path, train: bool) -> Pool:
+    """The archives are pickles: torchvision opens them only if they have the official checksums."""
+    from torchvision import datasets
+
+    try:
+        dataset = getattr(datasets, name)(root, train=train)
+    except RuntimeError as error:
+        raise FileNotFoundError(2, str(error), str(root / getattr(datasets, name).base_folder)) from error
+    return Pool(list(dataset.data), dataset.targets, dataset.classes)
+
+
+def _columns(file: Path) -> list[list[str]]:
+    """Each line split at its first space: names hold spaces too."""
+    return [line.strip().split(" ", 1) for line in file.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+
+
+def _cub(root: Path, train: bool) -> Pool:
+    root = root / "CUB_200_2011"
+    labels, is_train = dict(_columns(root / "image_class_labels.txt")), dict(_columns(root / "train_test_split.txt"))
+    rows = [(key, name) for key, name in _columns(root / "images.txt") if (is_train[key] == "1") == train]
+    classes = [name for _, name in _columns(root / "classes.txt")]
+    return Pool([str(root / "images" / name) for _, name in rows], [int(labels[key]) - 1 for key, _ in rows], classes)
+
+
+def _mat(file: Path) -> dict[str, np.ndarray]:
+    with file.open("rb") as stream:
+        return scipy.io.loadmat(stream, squeeze_me=True)
+
+
+def _scars(root: Path, train: bool) -> Pool:
+    root = root / "stanford_cars"
+    file = root / ("devkit/cars_train_annos.mat" if train else "cars_test_annos_withlabels.mat")
+    records = _mat(file if file.exists() else root / "devkit" / file.name)["annotations"]
+    folder = root / ("cars_train" if train else "cars_test")
+    classes = [str(name) for name in _mat(root / "devkit/cars_meta.mat")["class_names"]]
+    return Pool([str(folder / str(name)) for name in records["fname"]], [int(label) - 1 for label in records["class"]], classes)
+
+
+def _aircraft(root: Path, train: bool) -> Pool:
+    root = root / "fgvc-aircraft-2013b/data"
+    rows = _columns(root / f"images_variant_{'trainval' if train else 'test'}.txt")
+    classes = sorted(" ".join(row) for row in _columns(root / "variants.txt"))
+    return Pool([str(root / "images" / f"{key}.jpg") for key, _ in rows], [classes.index(name) for _, name in rows], classes)
+
+
+def _pets(root: Path, train: bool) -> Pool:
+    root = root / "oxford-iiit-pet"
+    rows = _columns(root / "annotations" / ("trainval.txt" if train else "test.txt"))
+    targets = [int(rest.split()[0]) - 1 for _, rest in rows]
+    breeds = {target: name.rsplit("_", 1)[0] for (name, _), target in zip(rows, targets, strict=True)}
+    return Pool([str(root / "images" / f"{name}.jpg") for name, _ in rows], targets, [breeds.get(i, str(i)) for i in range(37)])
+
+
+def _flowers(root: Path, train: bool) -> Pool:
+    root = root / "flowers-102"
+    numbers = _mat(root / "setid.mat")["trnid" if train else "tstid"].astype(int)
+    targets = _mat(root / "imagelabels.mat")["labels"].astype(int)[numbers - 1] - 1
+    return Pool([str(root / "jpg" / f"image_{n:05d}.jpg") for n in numbers], targets, [f"{i + 1:03d}" for i in range(102)])
+
+
+# The Semantic Shift Benchmark's classes (Vaze et al., 2022): the old ones, then the hard, medium and easy new ones.
+_CUB_ORDER = """
+150 70 34 178 199 131 129 147 134 11 26 93 95 121 123 99 149 167 18 31 69 198 116 158 126 17 5 179 111 163 184 81 174 42 53 89 77
+55 23 48 43 44 56 28 193 143 0 176 84 15 38 154 141 190 172 124 189 19 80 157 12 9 79 30 94 67 197 97 168 137 119 76 98 88 40 106
+171 87 166 186 27 51 144 135 161 64 177 7 146 61 50 162 133 82 39 74 72 91 196 136 29 110 3 8 13 58 142 25 145 63 59 65 24 140 120
+32 114 107 160 130 118 101 115 128 117 71 156 112 36 122 104 102 90 125 152 195 132 83 22 192 153 175 191 155 49 194 73 66 170 151
+169 96 103 37 181 127 78 21 10 164 62 2 183 85 45 60 92 185 20 159 173 148 1 57 113 165 52 109 14 4 180 6 182 68 33 108 46 35 75
+188 187 100 47 105 41 86 16 54 139 138
+"""
+_SCARS_ORDER = """
+1 11 25 38 46 50 53 75 84 100 105 117 123 129 133 134 135 136 137 138 140 144 145 146 147 149 150 151 153 160 161 162 163 164 167
+168 169 174 175 180 185 186 187 192 193 0 81 97 104 122 139 141 142 143 148 152 154 155 156 157 158 159 165 166 170 171 172 173
+176 177 181 184 188 191 194 195 2 7 9 16 20 26 28 44 54 95 98 102 127 178 182 22 41 82 93 112 125 189 23 42 83 94 113 126 190 3 8
+10 17 21 27 29 45 55 96 99 103 128 179 183 4 5 6 12 13 14 15 18 19 24 30 31 32 33 34 35 36 37 39 40 43 47 48 49 51 52 56 57 58 59
+60 61 62 63 64 65 66 67 68 69 70 71 72 73 74 76 77 78 79 80 85 86 87 88 89 90 91 92 101 106 107 108 109 110 111 114 115 116 118
+119 120 121 124 130 131 132
+"""
+_AIRCRAFT_ORDER = """
+0 1 2 3 4 5 10 11 14 16 17 19 21 22 23 24 27 28 29 30 33 36 37 38 39 41 43 44 45 46 47 48 52 53 56 57 58 63 64 65 66 67 71 73 76
+77 79 92 95 99 6 7 8 9 12 13 31 32 25 26 18 20 15 78 82 51 49 50 54 55 59 60 61 68 69 70 85 86 87 88 80 81 42 84 40 90 74 75 97 98
+34 35 93 94 96 72 91 83 62 89
+"""
+# RandomState(0).choice(1000, 100, replace=False) of ImageNet's classes, by name so that only these folders need exist.
+IMAGENET100 = """
+n01443537 n01537544 n01631663 n01644373 n01692333 n01729977 n01775062 n01873310 n01914609 n02028035 n02033041 n02091635 n02097047
+n02098105 n02105855 n02106030 n02107142 n02107683 n02109525 n02110341 n02110627 n02112350 n02112706 n02113186 n02113799 n02114548
+n02114855 n02120079 n02133161 n02137549 n02138441 n02174001 n02219486 n02226429 n02256656 n02268443 n02326432 n02480855 n02481823
+n02504458 n02514041 n02704792 n02747177 n02749479 n02804610 n02869837 n02879718 n02978881 n02988304 n03017168 n03026506 n03028079
+n03045698 n03197337 n03337140 n03372029 n03404251 n03417042 n03447447 n03450230 n03461385 n03481172 n03534580 n03617480 n03706229
+n03710637 n03724870 n03729826 n03769881 n03792972 n03873416 n03877845 n03899768 n03908714 n03982430 n03991062 n03995372 n04070727
+n04153751 n04154565 n04200800 n04204238 n04229816 n04296562 n04317175 n04442312 n04456115 n04487081 n04522168 n04591157 n04596742
+n06785654 n07579787 n07590611 n07768694 n09229709 n10148035 n12144580 n13037406 n13052670
+""".split()  # noqa: SIM905
+
+
+def _order(ids: str) -> list[int]:
+    return [int(i) for i in ids.split()]
+
+
+def _herbarium_order() -> list[int]:
+    old = np.random.RandomState(0).choice(683, 341, replace=False).tolist()
+    return old + sorted(set(range(683)) - set(old))
+
+
+class Dataset(NamedTuple):
+    read: Callable[[Path, bool], Pool]
+    old: int
+    total: int
+    layout: str  # below --data-root
+    origin: str
+    order: Callable[[], list[int]] | None = None  # class ids, old first; ascending if None
+    download: str = ""  # the torchvision class that fetches it
+
+
+_DOWNLOAD = "pass --download to fetch it"
+_IMAGENET = "train/<wnid>/*.JPEG and, optionally, val/<wnid>/*.JPEG", "register at https://image-net.org"
+DATASETS = {
+    "cifar10": Dataset(functools.partial(_cifar, "CIFAR10"), 5, 10, "cifar-10-batches-py/{data_batch_1..5,test_batch,batches.meta}", _DOWNLOAD, download="CIFAR10"),
+    "cifar100": Dataset(functools.partial(_cifar, "CIFAR100"), 80, 100, "cifar-100-python/{train,test,meta}", _DOWNLOAD, download="CIFAR100"),
+    "imagenet100": Dataset(functools.partial(_folder, names=("train", "val"), classes=IMAGENET100), 50, 100, *_IMAGENET),
+    "imagenet1k": Dataset(functools.partial(_folder, names=("train", "val")), 500, 1000, *_IMAGENET),
+    "cub": Dataset(_cub, 100, 200, "CUB_200_2011/{images/,images.txt,image_class_labels.txt,train_test_split.txt,classes.txt}", "get it from https://data.caltech.edu/records/65de6-vp158", lambda: _order(_CUB_ORDER)),
+    "scars": Dataset(_scars, 98, 196, "stanford_cars/{cars_train/,cars_test/,devkit/cars_train_annos.mat,devkit/cars_meta.mat,cars_test_annos_withlabels.mat}", "the official links are dead; https://github.com/pytorch/vision/issues/7545 lists mirrors", lambda: _order(_SCARS_ORDER)),
+    "aircraft": Dataset(_aircraft, 50, 100, "fgvc-aircraft-2013b/data/{images/,variants.txt,images_variant_trainval.txt}", _DOWNLOAD, lambda: _order(_AIRCRAFT_ORDER), "FGVCAircraft"),
+    "herbarium19": Dataset(functools.partial(_folder, names=("small-train", "small-validation")), 341, 683, "small-train/<class>/* and, optionally, small-validation/<class>/*", "get it from Kaggle's competition herbarium-2019-fgvc6", _herbarium_order),
+    "pets": Dataset(_pets, 19, 37, "oxford-iiit-pet/{images/,annotations/trainval.txt}", _DOWNLOAD, download="OxfordIIITPet"),
+    "flowers": Dataset(_flowers, 51, 102, "flowers-102/{jpg/,setid.mat,imagelabels.mat}", _DOWNLOAD, download="Flowers102"),
+    "digits": Dataset(_digits, 5, 10, "nothing", "scikit-learn ships only one pool"),
+    "folder": Dataset(_folder, 0, 0, "train/<class>/* and, optionally, test/<class>/*", "give --data-root the folder that holds train/"),
+}
+
+
+class MissingData(DataError):
+    pass
+
+
+def missing(dataset: str, root: Path, file: str) -> MissingData:
+    spec = DATASETS[dataset]
+    return MissingData(f"{file} is missing or empty: --dataset {dataset} expects, in --data-root {root}, {spec.layout}; {spec.origin}")
+
+
+def download(dataset: str, root: Path) -> None:
+    from torchvision import datasets
+
+    spec = DATASETS[dataset]
+    if not spec.download:
+        raise DataError(f"--download cannot fetch {dataset}: {spec.origin}")
+    try:
+        getattr(datasets, spec.download)(root, download=True)
+    except (OSError, RuntimeError) as error:
+        raise DataError(f"--download failed ({error}); put {spec.layout} in {root} by hand") from error
+
+
+def draw_labelled(truth: np.ndarray, n_old: int) -> np.ndarray:
+    """Labels with -1 for the unlabelled: one draw of half of all old-class images, always from the legacy generator at seed 0."""
+    old = np.flatnonzero(truth < n_old)
+    chosen = old[np.random.RandomState(0).choice(len(old), len(old) // 2, replace=False)]
+    labels = np.full(len(truth), -1)
+    labels[chosen] = truth[chosen]
+    return labels
+
+
+def load_split(dataset: str, root: Path = Path("datasets"), known_classes: int | None = None, train: bool = True) -> Split:
+    """A dataset's training pool, or its test split, with half of the old classes' images labelled. Reads no image file."""
+    spec = DATASETS[dataset]
+    try:
+        pool = spec.read(root, train)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise missing(dataset, root, error.filename) from error
+    except (ValueError, KeyError, IndexError, scipy.io.matlab.MatReadError) as error:
+        raise DataError(f"the annotation files of {dataset} in {root} are damaged ({error!r}); {spec.origin}") from error
+    total, n_old = len(pool.classes), spec.old if known_classes is None else known_classes
+    if spec.total and total != spec.total:
+        raise DataError(f"{root} holds {total} classes and {dataset} has {spec.total}: --data-root must hold just {spec.layout}")
+    if not 1 <= n_old <= total:
+        raise DataError(f"give --known-classes N, from 1 to the {total} classes in {root}: the first N by name are old")
+    order = spec.order() if spec.order else list(range(total))
+    truth = np.argsort(order)[np.asarray(pool.targets, dtype=int)]
+    classes = [pool.classes[i] for i in order]
+    paths = [source if isinstance(source, str) else f"{dataset}/{'train' if train else 'test'}/{i}" for i, source in enumerate(pool.sources)]
+    return Split(list(pool.sources), paths, draw_labelled(truth, n_old), classes[:n_old], truth, classes[n_old:])
+
+
+def describe(split: Split) -> dict[str, int | str]:
+    """The counts, and the SHA-256 of the labelled images' pool indices joined by commas."""
+    labelled = np.flatnonzero(split.labels >= 0)
+    return {
+        "labelled": len(labelled),
+        "unlabelled": len(split.labels) - len(labelled),
+        "labelled_sha256": hashlib.sha256(",".join(map(str, labelled)).encode()).hexdigest(),
+        "old_classes": len(split.old_classes),
+        "new_classes": len(split.new_classes),
+    }
+
+
+# Images and views
+
+
+@functools.cache
+def _prepare_pillow() -> None:
+    pillow_heif.register_heif_opener()
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+
+
+def load_image(source: Source, at_least: int = 512) -> Image.Image:
+    """Upright 8-bit RGB, with transparency on white. A large JPEG is decoded at a fraction that keeps `at_least` pixels a side."""
+    if not isinstance(source, str):
+        return Image.fromarray(source).convert("RGB")
+    _prepare_pillow()
+    try:
+        with Image.open(source) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            file.draft(None, (at_least, at_least))
+            image = ImageOps.exif_transpose(file)
+    except Image.DecompressionBombError as error:
+        raise DataError(f"{source}: over the limit of {MAX_PIXELS:,} pixels; shrink it") from error
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else " ".join(str(error).split())
+        raise DataError(f"{source}: unreadable ({reason}); replace it") from error
+    if image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits to white
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def content_hash(source: Source) -> str:
+    if not isinstance(source, str):
+        return hashlib.sha256(str(source.shape).encode() + source.tobytes()).hexdigest()[:32]
+    with open(source, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def view(image: Image.Image, size: int, rng: random.Random | None = None, jitter: float = 0.0) -> np.ndarray:
+    """8-bit pixels (size, size, 3), resampled bicubically.
+
+    Without `rng`: the short side to `size`, and the centre. With it: the short side to size·256/224, a random crop, a flip
+    with probability ½, and brightness, contrast and saturation each scaled by 1 ± `jitter`.
+    """
+    side = min(image.size) * (224 / 256 if rng else 1)
+    x, y = ((length - side) * (rng.random() if rng else 0.5) for length in image.size)
+    image = image.resize((size, size), Image.Resampling.BICUBIC, box=(x, y, x + side, y + side))
+    if rng and rng.random() < 0.5:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    if rng and jitter:
+        for enhancer in rng.sample([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color], 3):
+            image = enhancer(image).enhance(rng.uniform(1 - jitter, 1 + jitter))
+    return np.asarray(image)
+
+
+def balanced_batches(labelled: torch.Tensor, batch_size: int, rng: np.random.Generator) -> Iterator[torch.Tensor]:
+    """One epoch of pool indices, drawn with replacement so that labelled and unlabelled images are equally likely.
+
+    labelled: (N,) booleans. The last partial batch is dropped; a pool smaller than a batch gives one batch of its own size.
+    """
+    known = labelled.numpy()
+    weights = 1 / np.where(known, known.sum(), (~known).sum())
+    draws = torch.from_numpy(rng.choice(len(known), len(known), p=weights / weights.sum()))
+    return iter(draws.split(batch_size)[: max(1, len(known) // batch_size)])
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Print a dataset's GCD split as JSON, reading no image.")
+    parser.add_argument("--dataset", required=True, choices=DATASETS)
+    parser.add_argument("--data-root", type=Path, default=Path("datasets"))
+    parser.add_argument("--known-classes", type=int)
+    args = parser.parse_args(argv)
+    try:
+        print(json.dumps(describe(load_split(args.dataset, args.data_root, args.known_classes)), indent=2))
+    except DataError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""The new layers that sit on the pretrained towers: classifiers, a projection head and VLC's attention prototypes."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Classifier(nn.Module):
+    """A bias-free, weight-normalised linear layer: logits = gain · cos(z, weight). Unit rows (n, d) -> (n, K)."""
+
+    def __init__(self, dim: int, classes: int, train_gain: bool = True) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(classes, dim).uniform_(-(dim**-0.5), dim**-0.5))
+        self.gain = nn.Parameter(torch.ones(classes), requires_grad=train_gain)
+
+    def forward(self, z: Tensor) -> Tensor:
+        return z @ F.normalize(self.weight, dim=1).T * self.gain
+
+
+class ProjectionHead(nn.Module):
+    """DINO's head: three linear layers with GELU between them. (n, dim) -> unit rows (n, out).
+
+    GCD adds `wide` = 65,536: a last, bias-free layer with unit-norm rows, normalised again.
+    """
+
+    def __init__(self, dim: int, out: int = 256, hidden: int = 2048, wide: int = 0) -> None:
+        super().__init__()
+        layers = [nn.Linear(dim, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, out)]
+        for layer in layers:
+            nn.init.trunc_normal_(layer.weight, std=0.02)
+            nn.init.zeros_(layer.bias)
+        self.mlp = nn.Sequential(layers[0], nn.GELU(), layers[1], nn.GELU(), layers[2])
+        self.last = Classifier(out, wide, train_gain=False) if wide else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.normalize(self.last(F.normalize(self.mlp(x), dim=1)), dim=1)
+
+
+class Attention(nn.Module):
+    """Multi-head attention with one query a sequence, equal to `nn.MultiheadAttention`.
+
+    The key matrix is folded into the query and the value matrix is applied after pooling, so no matrix multiplies all the
+    tokens. A key bias would shift all of a query's scores alike, so there is none.
+    """
+
+    def __init__(self, dim: int, heads: int, token_dim: int | None = None) -> None:
+        super().__init__()
+        self.heads = heads
+        self.q, self.k = nn.Linear(dim, dim), nn.Linear(token_dim or dim, dim, bias=False)
+        self.v, self.out = nn.Linear(token_dim or dim, dim), nn.Linear(dim, dim)
+        for layer in (self.q, self.k, self.v):
+            nn.init.xavier_uniform_(layer.weight, gain=0.5**0.5)
+        for layer in (self.q, self.v, self.out):
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, query: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """query (n, dim), tokens (n, T, token_dim) -> the output (n, dim) and the weights (n, T), averaged over heads."""
+        q = self.q(query).unflatten(1, (self.heads, -1))  # (n, H, dim/H)
+        folded = torch.einsum("nhe,hed->nhd", q * q.shape[2] ** -0.5, self.k.weight.unflatten(0, (self.heads, -1)))
+        weights = (folded @ tokens.mT).softmax(2)  # (n, H, T)
+        values = torch.einsum("nhd,hed->nhe", weights @ tokens, self.v.weight.unflatten(0, (self.heads, -1)))
+        return self.out(values.flatten(1) + self.v.bias), weights.mean(1)
+
+
+class ImagePrototype(nn.Module):
+    """VLC's v: self-attention over an image's output tokens (n, T, d), read at the class token -> unit rows (n, d).
+
+    With `residual` the layer's output starts at zero and is added to the class token, so v starts as the frozen embedding.
+    `kind` gives Table 4's other rows: "head" is a projection head on the class token, "none" the class token itself.
+    """
+
+    def __init__(self, dim: int, heads: int = 8, kind: str = "attention", residual: bool = False) -> None:
+        super().__init__()
+        self.residual = residual
+        self.attention = Attention(dim, heads) if kind == "attention" else None
+        self.head = ProjectionHead(dim, dim) if kind == "head" else nn.Identity()
+        if residual and self.attention:
+            nn.init.zeros_(self.attention.out.weight)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        h = tokens[:, 0]
+        if self.attention is None:
+            return F.normalize(self.head(h).float(), dim=1)
+        v = self.attention(h, tokens)[0]
+        return F.normalize((h + v if self.residual else v).float(), dim=1)
+
+
+class TextPrototype(nn.Module):
+    """VLC's t: cross-attention from the image embedding h (n, d) to its k words (n, k, word_dim).
+
+    Returns unit rows (n, d) and the words' weights (n, k). `kind` gives Table 4's other rows: "mean" averages the words
+    (and needs word_dim = d), "mean-head" adds a projection head.
+    """
+
+    def __init__(self, dim: int, word_dim: int, heads: int = 8, kind: str = "attention") -> None:
+        super().__init__()
+        self.attention = Attention(dim, heads, word_dim) if kind == "attention" else None
+        self.head = ProjectionHead(word_dim, dim) if kind == "mean-head" else nn.Identity()
+
+    def forward(self, h: Tensor, words: Tensor) -> tuple[Tensor, Tensor]:
+        if self.attention is None:
+            t, weights = self.head(words.mean(1)), words.new_full(words.shape[:2], 1 / words.shape[1])
+        else:
+            t, weights = self.attention(h, words)
+        return F.normalize(t.float(), dim=1), weights

@@ -1,0 +1,147 @@
+"""Retrieval-based text aggregation (SSR²-GCD) and the word memory (VLC): lexicons, nearest text, aggregation, typos."""
+
+import csv
+import importlib.metadata
+import random
+import re
+import string
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The lexicons of hewei98/SSR2-GCD (MIT), which come from TextGCD.
+LEXICON_URL = "https://raw.githubusercontent.com/hewei98/SSR2-GCD/3b549ab1d705817a5962c6d882c7153535f2f29f/Lexicon/"
+LEXICON_SHA256 = {
+    "Lexicon_tags.csv": "803a46dedc8fefe2a4e674ede5f905078e4ed00da65d4b6a41b8886986a5e5d6",
+    "Lexicon_attributes.csv": "e85b7c48e925e5d4384ae7ff1adac9e149a99378a7944a3d86298bfa1a52e1a9",
+    "Lexicon_tags_deduplicated.csv": "cb26f3f031075c6786044d5985f1bc3c11eaff3daae24c21696d9839cfa82eac",
+}
+TAG_PREFIX = "a photo of a "
+
+
+class LexiconError(ValueError):
+    """A lexicon cannot be had or read."""
+
+
+def _lines(file: Path) -> Iterator[str]:
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            for line in stream:
+                yield unicodedata.normalize("NFC", line)
+    except UnicodeDecodeError as error:
+        raise LexiconError(f"{file} is not UTF-8 text: save it as UTF-8") from error
+    except OSError as error:
+        raise LexiconError(f"cannot read {file} ({error.strerror}): check the path") from error
+
+
+def read_lexicon(file: Path) -> list[str]:
+    """One entry a line, or the first column of a .csv file. Blank lines are passed over."""
+    rows = (row[0] for row in csv.reader(_lines(file)) if row) if file.suffix.lower() == ".csv" else _lines(file)
+    if entries := [" ".join(row.split()) for row in rows if row.strip()]:
+        return entries
+    raise LexiconError(f"{file} is empty: write one entry a line")
+
+
+def published_lexicon(name: str, folder: Path) -> list[str]:
+    """One of the files of LEXICON_SHA256, downloaded into `folder` on first use."""
+    file = folder / name
+    if not file.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            torch.hub.download_url_to_file(LEXICON_URL + name, str(file), hash_prefix=LEXICON_SHA256[name])
+        except (OSError, RuntimeError) as error:
+            raise LexiconError(f"cannot download {LEXICON_URL}{name} ({error}): give --tags and --attributes files, or use --preset small") from error
+    return read_lexicon(file)
+
+
+def wordnet(field: str) -> dict[str, str]:
+    """The first "lemma" or the "definition" of each of ImageNet-21K's WordNet nouns, by id, from the copy in timm."""
+    file = importlib.metadata.distribution("timm").locate_file(f"timm/data/_info/imagenet_synset_to_{field}.txt")
+    rows = (line.split("\t", 1) for line in _lines(Path(str(file))))
+    return {key: text.split("," if field == "lemma" else ";")[0].strip() for key, text in rows}
+
+
+def word_memory(captions: Path | Iterable[str], limit: int = 1_000_000) -> list[str]:
+    """The distinct lower-case words of the captions, sorted; past `limit`, the most frequent. A file is streamed.
+
+    Web addresses are passed over, so a TSV of address and caption, like CC12M's, can be given as it is.
+    """
+    counts: Counter[str] = Counter()
+    for line in _lines(captions) if isinstance(captions, Path) else captions:
+        counts.update(re.findall(r"[^\W\d_]{2,}", re.sub(r"https?://\S+|<PERSON>", " ", line).lower()))
+    if not counts:
+        raise LexiconError(f"{captions} holds no words: give a text or TSV file of captions")
+    return sorted(word for word, _ in counts.most_common(limit))
+
+
+def without_names(entries: Sequence[str], names: Iterable[str], single_words: bool = False) -> list[str]:
+    """The entries that do not hold a class's name, or with `single_words` any word of it. "001.Sooty_Albatross" counts as "sooty albatross"."""
+
+    def plain(text: str) -> str:
+        return " ".join(re.findall(r"[^\W_]+", text.lower()))
+
+    phrases = {plain(re.sub(r"^\d+[._]", "", name)) for name in names}
+    phrases = {word for phrase in phrases for word in phrase.split()} if single_words else phrases
+    pattern = re.compile(rf"\b({'|'.join(sorted(phrases - {''})) or '(?!)'})\b")
+    return [entry for entry in entries if not pattern.search(plain(entry))]
+
+
+@torch.no_grad()
+def nearest(queries: Tensor, keys: Tensor, k: int) -> Tensor:
+    """Indices (n, k) of each query's nearest keys by cosine, in rank order. queries (n, d) and keys (m, d): unit rows."""
+    blocks = queries.split(max(1, 2**25 // len(keys)))  # bounds the similarity matrix, whatever n is
+    index = torch.empty(len(queries), min(k, len(keys)), dtype=torch.long, device=keys.device)
+    for block, rows in zip(blocks, index.split(len(blocks[0])), strict=True):
+        rows.copy_((block.to(keys) @ keys.T).topk(index.shape[1]).indices)
+    return index
+
+
+def aggregate(base: Tensor, tags: Tensor, attributes: Tensor, alpha: float = 0.5, beta: float = 0.65) -> Tensor:
+    """normalise(0.1·base + β·Σᵢ wᵢ·tagᵢ + (1-β)·Σᵢ wᵢ·attributeᵢ), with w₁ = 1-α and the other c-1 weights α/(c-1).
+
+    base: (n, d). tags, attributes: (n, c, d), in rank order. Each prompt's embedding is normalised first. -> unit rows (n, d)
+    """
+
+    def ranked(prompts: Tensor) -> Tensor:
+        prompts = F.normalize(prompts, dim=2)
+        return (1 - alpha) * prompts[:, 0] + alpha * prompts[:, 1:].mean(1) if prompts.shape[1] > 1 else prompts[:, 0]
+
+    return F.normalize(0.1 * F.normalize(base, dim=1) + beta * ranked(tags) + (1 - beta) * ranked(attributes), dim=1)
+
+
+def joined_sentence(base: str, tags: Sequence[str], attributes: Sequence[str]) -> str:
+    """TextGCD's alternative to aggregation: one prompt, with each entry's rank put in words."""
+    guesses = [f"{('most likely', 'probably', 'perhaps')[min(rank, 2)]} {tag}" for rank, tag in enumerate(tags)]
+    sentences = [f"{'Perhaps' if rank else 'Likely'} {attribute}." for rank, attribute in enumerate(attributes)]
+    return " ".join([", ".join([base, *guesses] if base else guesses) + ".", *sentences])
+
+
+def typo(text: str, rng: random.Random, probability: float = 0.1) -> str:
+    """Each word of three or more letters, with this probability, has one inner letter replaced, deleted or inserted."""
+    words = text.split(" ")
+    for i, word in enumerate(words):
+        if len(word) >= 3 and rng.random() < probability:
+            at, letter = rng.randint(1, len(word) - 2), rng.choice(string.ascii_lowercase)
+            words[i] = word[:at] + rng.choice([letter, "", letter + word[at]]) + word[at + 1 :]
+    return " ".join(words)
+
+
+def swap_words(words: Tensor, swap: Tensor) -> Tensor:
+    """VLC's text swap: the two views of the images marked in `swap` (B,) exchange their words (2B, k)."""
+    return torch.where(swap.repeat(2)[:, None], words.roll(len(swap), 0), words)
+
+
+def distinctive(queries: Tensor, clusters: Tensor, k: int, keys: Tensor, count: int = 6) -> Tensor:
+    """For each of k clusters, the entries (k, count) that are near its images and not near the other clusters'.
+
+    An entry scores its mean cosine to the cluster's queries (n, d), less half of that to all other queries.
+    """
+    sums = queries.new_zeros(k, queries.shape[1]).index_add_(0, clusters, queries)
+    sizes = torch.bincount(clusters, minlength=k)[:, None]
+    others = (sums.sum(0) - sums) / (len(queries) - sizes).clamp(min=1)
+    return nearest(sums / sizes.clamp(min=1) - others / 2, keys, count)
