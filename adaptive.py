@@ -24,13 +24,26 @@ class Ingredients:
 
 
 class Clustering(NamedTuple):
-    """cluster(z) = argmax(normalise((z - mean)·matrix)·centresᵀ + bias)"""
+    """The clusters (N,) of some embeddings, and the rule that places others."""
 
     mean: Tensor
     matrix: Tensor
     centres: Tensor
     bias: Tensor
     clusters: Tensor
+    anchors: Tensor  # the unit rows among which neighbours are sought: none without smoothing
+
+    def place(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """The cluster (n,) and confidence (n,) of each embedding: softmax((z·centresᵀ + bias)/τ), with z whitened and smoothed."""
+        z = smooth(F.normalize((h - self.mean) @ self.matrix, dim=1), len(self.centres), self.anchors)
+        best = [((block @ self.centres.T + self.bias) / TEMPERATURE).softmax(1).max(1) for block in z.split(BLOCK)]
+        return torch.cat([part.indices for part in best]), torch.cat([part.values for part in best])
+
+    @classmethod
+    def nearest_centre(cls, clusters: Tensor, centres: Tensor) -> "Clustering":
+        """The rule of plain k-means."""
+        d = centres.shape[1]
+        return cls(torch.zeros(d), torch.eye(d), centres, -centres.square().sum(1) / 2, clusters, torch.zeros(0, d))
 
 
 def hold_out(labels: Tensor, seed: int) -> Tensor:
@@ -54,6 +67,15 @@ def text_trust(image_right: Tensor, text_right: Tensor, prior: int = 10) -> floa
     return text_odds**2 / (image_odds**2 + text_odds**2)
 
 
+def weigh(right: dict[str, Tensor]) -> tuple[dict[str, float], dict[str, float]]:
+    """Each modality's trust, given which held-out images it got right, and the figures behind that for the log."""
+    notes = {f"{name}_held_out": 100 * float(mask.float().mean()) for name, mask in right.items() if len(mask)}
+    if "text" not in right:
+        return {"image": 1.0}, notes
+    text = text_trust(right["image"], right["text"])
+    return {"image": 1 - text, "text": text}, notes | {"text_trust": text}
+
+
 def whitening(h: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The mean (d,) and the matrix S^-½ (d, d), with S the labelled rows' within-class covariance shrunk towards I.
 
@@ -71,9 +93,9 @@ def whitening(h: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return mean, matrix * h[rows].norm() / ((h[rows] - mean) @ matrix).norm().clamp(min=1e-6)
 
 
-def smooth(z: Tensor, k: int) -> Tensor:
+def smooth(z: Tensor, k: int, anchors: Tensor | None = None) -> Tensor:
     """Each unit row plus the mean of its nearest neighbours: half as many as a cluster holds, and at most ten."""
-    anchors = z[sample(len(z), SAMPLE)]
+    anchors = z[sample(len(z), SAMPLE)] if anchors is None else anchors
     count = min(10, len(anchors) // (2 * k))
     if count < 1:
         return z
@@ -109,8 +131,9 @@ def cluster(h: Tensor, labels: Tensor, k: int, use: Ingredients, seed: int, rest
     """Semi-supervised k-means of the embeddings h (N, d), with the chosen ingredients, polished by soft k-means."""
     mean, matrix = whitening(h, labels) if use.whiten else (h.new_zeros(h.shape[1]), torch.eye(h.shape[1]))
     z = F.normalize(torch.addmm(-mean @ matrix, h, matrix), dim=1)
-    z = smooth(z, k) if use.smooth else z
-    return Clustering(mean, matrix, *soft_kmeans(z, labels, kmeans(z, k, labels, seed, restarts)[0], k, use.balance))
+    anchors = z[sample(len(z), SAMPLE if use.smooth else 0)]
+    z = smooth(z, k, anchors)
+    return Clustering(mean, matrix, *soft_kmeans(z, labels, kmeans(z, k, labels, seed, restarts)[0], k, use.balance), anchors)
 
 
 def _rehearse(h: Tensor, labels: Tensor, k: int, use: Ingredients, seed: int, folds: int = 3) -> Tensor:
@@ -129,6 +152,12 @@ def _rehearse(h: Tensor, labels: Tensor, k: int, use: Ingredients, seed: int, fo
             clusters = cluster(h, renumbered, k, use, seed, restarts=2).clusters
             right.append((known_first(clusters, labels, k)[labels] == clusters)[hidden])
     return torch.cat(right) if right else torch.zeros(0, dtype=torch.bool)
+
+
+def fixed(whiten: str, smooth: str, balance: str, k_given: bool) -> dict[str, bool]:
+    """The ingredients that are "on" or "off" and not "auto". Equal sizes mean little when K is a guess, so that turns balance off."""
+    switches = {"whiten": whiten, "smooth": smooth, "balance": balance if k_given or balance != "auto" else "off"}
+    return {name: value == "on" for name, value in switches.items() if value != "auto"}
 
 
 def choose(h: Tensor, labels: Tensor, k: int, seed: int, fixed: dict[str, bool]) -> Ingredients:

@@ -221,7 +221,7 @@ class Dataset(NamedTuple):
     download: str = ""  # the torchvision class that fetches it
 
 
-_DOWNLOAD = "pass --download to fetch it"
+_DOWNLOAD = "the training scripts download it"
 _IMAGENET = "train/<wnid>/*.JPEG and, optionally, val/<wnid>/*.JPEG", "register at https://image-net.org"
 DATASETS = {
     "cifar10": Dataset(functools.partial(_cifar, "CIFAR10"), 5, 10, "cifar-10-batches-py/{data_batch_1..5,test_batch,batches.meta}", _DOWNLOAD, download="CIFAR10"),
@@ -249,15 +249,14 @@ def missing(dataset: str, root: Path, file: str) -> MissingData:
 
 
 def download(dataset: str, root: Path) -> None:
+    """Fetch one of the datasets that torchvision can."""
     from torchvision import datasets
 
     spec = DATASETS[dataset]
-    if not spec.download:
-        raise DataError(f"--download cannot fetch {dataset}: {spec.origin}")
     try:
         getattr(datasets, spec.download)(root, download=True)
     except (OSError, RuntimeError) as error:
-        raise DataError(f"--download failed ({error}); put {spec.layout} in {root} by hand") from error
+        raise DataError(f"cannot download {dataset} ({error}); put {spec.layout} in --data-root {root} by hand, from where torchvision.datasets.{spec.download} says") from error
 
 
 def draw_labelled(truth: np.ndarray, n_old: int) -> np.ndarray:

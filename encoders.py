@@ -268,6 +268,8 @@ def _hub_blocks(model: Any) -> list[Block]:
 def _hub_model(name: str, auto_class: str) -> Any:
     import transformers
 
+    transformers.logging.set_verbosity_error()  # its notes on unused weights read like faults; missing ones are refused below
+    transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"leave": False, "delay": 2}))
     model, info = getattr(transformers, auto_class).from_pretrained(name, dtype=torch.float32, output_loading_info=True)
     if absent := [key for key in info["missing_keys"] if not key.startswith("pooler")]:  # transformers would leave them random
         raise ValueError(f"the checkpoint lacks {absent[0]}")
@@ -336,12 +338,13 @@ def load_tower(name: str, kind: str, flag: str = "the encoder") -> Tower:
 
 
 class ImageClassifier(nn.Module):
-    """A hub classifier: 8-bit pixels (n, 224, 224, 3) -> probabilities (n, len(names))."""
+    """A hub classifier: 8-bit pixels (n, S, S, 3) -> probabilities (n, len(names)). `size` is S, or 0 if any will do."""
 
     def __init__(self, name: str, flag: str = "the classifier") -> None:
         super().__init__()
         self.colours = Colours(*IMAGENET_COLOURS)
         self.model = _loading(name, flag, lambda: _hub_model(name, "AutoModelForImageClassification"))
+        self.size = getattr(self.model.config, "image_size", 0)
         self.names = [label for _, label in sorted(self.model.config.id2label.items())]
 
     @torch.no_grad()

@@ -131,6 +131,11 @@ def typo(text: str, rng: random.Random, probability: float = 0.1) -> str:
     return " ".join(words)
 
 
+def mean_words(queries: Tensor, keys: Tensor, k: int) -> Tensor:
+    """The unit mean (n, d) of each query's k nearest keys, on the queries' device."""
+    return F.normalize(F.embedding_bag(nearest(queries, keys, k), keys), dim=1).to(queries.device)
+
+
 def swap_words(words: Tensor, swap: Tensor) -> Tensor:
     """VLC's text swap: the two views of the images marked in `swap` (B,) exchange their words (2B, k)."""
     return torch.where(swap.repeat(2)[:, None], words.roll(len(swap), 0), words)

@@ -129,10 +129,11 @@ class Retriever:
             towers = load_towers(name, "--retriever")
             self.image, text = towers["image"].to(device, precision), towers["text"]
             parts: list[torch.nn.Module] = [self.image.trunk, self.image.tail]
+            self.size = self.image.size
         else:
             self.classifier, text = ImageClassifier(name, "--retriever").to(device), load_tower(text_encoder, "text", "--text-encoder")
             self.classifier.model.to(torch.bfloat16 if precision == "bf16" else torch.float32, memory_format=torch.channels_last)
-            parts = [self.classifier]
+            parts, self.size = [self.classifier], self.classifier.size
         self.text = TextEncoder(text.to(device, precision), precision)
         self.text_key = fingerprint(text.trunk), fingerprint(text.tail), device.type
         self.image_key = *map(fingerprint, parts), *self.text_key
@@ -160,7 +161,7 @@ class Retriever:
             p, top = self.classifier(pixels).topk(min(5, len(self._class_names)))
             return F.normalize((p[..., None] * self._class_names[top]).sum(1), dim=1)
 
-    def views(self, sources: Sequence[Source], hashes: Sequence[str], kept: int = 0, jitter: float = 0.0) -> Views:
-        """The images' unit queries."""
+    def views(self, sources: Sequence[Source], hashes: Sequence[str], size: int, kept: int = 0, jitter: float = 0.0) -> Views:
+        """The images' unit queries. `size` is used by a retriever that has no input size of its own."""
         store = Store(self.cache_dir, "queries", *self.image_key)
-        return Views(sources, hashes, self.query, store, self.image.size if self.image else 224, self.device, kept, jitter).fill("retrieval")
+        return Views(sources, hashes, self.query, store, self.size or size, self.device, kept, jitter)

@@ -1,0 +1,68 @@
+"""Sort new images into a finished run's classes.
+
+    python predict.py runs/ssr2-inbox-seed0 new_photos/ one_more.jpg --out new.csv
+
+Of the run only its folder is needed. The pretrained encoders are loaded again by name.
+"""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+import photos
+import train_ssr2
+import train_vlc
+from backend import Backend, Images
+from cache import in_threads
+from data import DataError, content_hash, list_images
+from launch import one_line_errors
+from results import write_predictions
+from run import CHECKPOINT, RunError, load, read_json
+from settings import CACHE_DIR, Settings, option
+
+ENCODERS = ("image_encoder", "text_encoder", "retriever")
+
+
+def predict(folder: Path, inputs: Sequence[str], out: Path, **local: str) -> int:
+    """Write the CSV and return its number of rows. `local` overrides the device, the cache or where an encoder is."""
+    if not (folder / "results.json").exists():
+        raise RunError(f"{folder} is not a finished run: give the --out folder of a training command that has ended")
+    if absent := [name for name in inputs if not os.path.exists(name)]:
+        raise DataError(f"{absent[0]} does not exist: check the path")
+    if out.suffix.lower() != ".csv" or out.resolve() == (folder / "predictions.csv").resolve():
+        raise DataError(f"--out {out} must be a .csv file other than the run's own: give another name")
+    result, (tensors, facts) = read_json(folder / "results.json"), load(folder / CHECKPOINT)
+    listed = (list_images(Path(name)) if os.path.isdir(name) else [name] for name in map(os.path.abspath, inputs))
+    paths, skipped = photos.readable(list(dict.fromkeys(path for group in listed for path in group)))
+    photos.announce(skipped, len(skipped))
+    if not paths:
+        raise DataError(f"{inputs[0]} holds no readable image: give image files or folders of them")
+    s = Settings(**result["settings"] | {"precision": result["precision"]} | local)
+    backend = Backend(s, keep=False)
+    images = Images(paths, in_threads(content_hash, paths, "reading images"), torch.full((len(paths),), -1))
+    backend.expected = result["weights"]
+    clusters, confidence = (train_ssr2 if s.script == "ssr2" else train_vlc).predict(backend, images, tensors, facts)
+    write_predictions(out, paths, clusters, confidence, result["names"], result["n_old"])
+    return len(paths)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", type=Path, help="a finished run's folder")
+    parser.add_argument("images", nargs="+", help="image files, or folders of them")
+    parser.add_argument("--out", type=Path, required=True, help="the CSV to write")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--cache-dir", default=CACHE_DIR)
+    for name in ENCODERS:
+        parser.add_argument(option(name), help="where these weights are now, if they were local files and have moved")
+    args = parser.parse_args(argv)
+    local = {name: value for name in ("device", "cache_dir", *ENCODERS) if (value := getattr(args, name))}
+    with one_line_errors():
+        print(f"{predict(args.run, args.images, args.out, **local):,} images: {args.out}")
+
+
+if __name__ == "__main__":
+    main()
