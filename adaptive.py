@@ -48,7 +48,10 @@ class Clustering(NamedTuple):
 
 def hold_out(labels: Tensor, seed: int) -> Tensor:
     """A mask of a fifth of each class's labelled images, rounded so that a class of one or two keeps them all."""
-    held, order = torch.zeros_like(labels, dtype=torch.bool), torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+    held, order = (
+        torch.zeros_like(labels, dtype=torch.bool),
+        torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed)),
+    )
     shuffled = labels[order]
     for label in range(int(labels.max()) + 1):
         rows = order[shuffled == label]
@@ -88,7 +91,9 @@ def whitening(h: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     residuals = (h[rows] - means[labels[rows]]).double()
     scatter = residuals.T @ residuals
     shrinkage = max(0.5, d / (d + len(rows) - int((sizes > 0).sum())))
-    values, vectors = torch.linalg.eigh((1 - shrinkage) * d * scatter / scatter.trace().clamp(min=1e-12) + shrinkage * torch.eye(d))
+    values, vectors = torch.linalg.eigh(
+        (1 - shrinkage) * d * scatter / scatter.trace().clamp(min=1e-12) + shrinkage * torch.eye(d)
+    )
     matrix = (vectors * values.rsqrt() @ vectors.T).float()
     return mean, matrix * h[rows].norm() / ((h[rows] - mean) @ matrix).norm().clamp(min=1e-6)
 
@@ -105,7 +110,9 @@ def smooth(z: Tensor, k: int, anchors: Tensor | None = None) -> Tensor:
     return result
 
 
-def soft_kmeans(z: Tensor, labels: Tensor, clusters: Tensor, k: int, balance: bool, iterations: int = 30) -> tuple[Tensor, Tensor, Tensor]:
+def soft_kmeans(
+    z: Tensor, labels: Tensor, clusters: Tensor, k: int, balance: bool, iterations: int = 30
+) -> tuple[Tensor, Tensor, Tensor]:
     """Expectation-maximisation on the sphere, started from `clusters`, with labelled rows held in their classes.
 
     Returns unit centres (k, d), a bias (k,) on their cosines, and each row's cluster. With `balance` the bias follows

@@ -50,7 +50,9 @@ class Backend:
 
     def _note(self, setting: str, weights: str) -> None:
         if self.expected.get(setting, weights) != weights:
-            raise WeightsError(f"{getattr(self.s, setting)} is not what this run was trained with: give {option(setting)} those weights")
+            raise WeightsError(
+                f"{getattr(self.s, setting)} is not what this run was trained with: give {option(setting)} those weights"
+            )
         self.weights[setting] = weights
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -92,11 +94,15 @@ class Backend:
     def tokens(self, tower: Tower, images: Images, kept: int = 0) -> Views:
         """The image trunk's tokens, for the plain views and `kept` augmented ones."""
         store, dtype = Store(self.cache_dir, "tokens", fingerprint(tower.trunk), self.device.type), sixteen_bits(self.precision)
-        views = Views(images.sources, images.hashes, lambda x: tower.trunk(x).to(dtype), store, tower.size, self.device, kept, self.s.jitter)
+        views = Views(
+            images.sources, images.hashes, lambda x: tower.trunk(x).to(dtype), store, tower.size, self.device, kept, self.s.jitter
+        )
         return self._ready(views, "image trunk")
 
     def queries(self, retriever: Retriever, images: Images, kept: int = 0) -> Views:
-        return self._ready(retriever.views(images.sources, images.hashes, self.s.image_size or 224, kept, self.s.jitter), "retrieval")
+        return self._ready(
+            retriever.views(images.sources, images.hashes, self.s.image_size or 224, kept, self.s.jitter), "retrieval"
+        )
 
     def lexicon(self, source: str, field: str = "lemma") -> list[str]:
         """The entries that --tags, --attributes or --vocabulary names. `field` is the part of WordNet that stands in for them."""

@@ -6,7 +6,6 @@ that is cut short or damaged is computed again.
 
 import hashlib
 import os
-import random
 import shutil
 import sys
 import zlib
@@ -22,7 +21,7 @@ from tqdm import tqdm
 
 import files
 import parallel
-from data import Source, load_image, view
+from data import Source, seeded_view
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -76,7 +75,11 @@ class Store:
                 size, checksum = file.readinto(buffer), file.read(5)
         except OSError:
             return False
-        if size != len(buffer) or len(checksum) != 4 or (name not in self._checked and checksum != zlib.crc32(buffer).to_bytes(4)):
+        if (
+            size != len(buffer)
+            or len(checksum) != 4
+            or (name not in self._checked and checksum != zlib.crc32(buffer).to_bytes(4))
+        ):
             return False
         self._checked.add(name)
         return True
@@ -88,7 +91,9 @@ class Store:
                 files.write(Path(self.path(name)), buffer, zlib.crc32(buffer).to_bytes(4), durable=False)
             except OSError as error:
                 self.writable = False
-                say(f"cannot write to the cache {self.folder} ({error.strerror}): going on without; free space or move --cache-dir")
+                say(
+                    f"cannot write to the cache {self.folder} ({error.strerror}): going on without; free space or move --cache-dir"
+                )
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(folder for folder in self.folder.absolute().parents if folder.exists())).free - RESERVE
@@ -134,20 +139,25 @@ class Views:
 
     def _pixels(self, row: Sequence[int]) -> np.ndarray:
         image, number = row
-        rng = random.Random(f"{self.hashes[image]}-{number}") if number else None
-        return view(load_image(self.sources[image], 2 * self.size), self.size, rng, self.jitter)
+        return seeded_view(self.sources[image], self.hashes[image], number, self.size, self.jitter)
 
     def _fetch(self, rows: list[list[int]], pool: ThreadPoolExecutor) -> tuple[Tensor | None, list[int], list[np.ndarray]]:
         """The host's half of the work: what the disk has, the positions that it lacks, and their pixels."""
         out, absent = None, list(range(len(rows)))
         if any(number <= self.stored for _, number in rows):
             out = torch.empty(len(rows), *self.example.shape, dtype=self.example.dtype, pin_memory=self.device.type == "cuda")
-            absent = [i for i, (image, number) in enumerate(rows) if number > self.stored or not self.store.read(self._name(image, number), out[i])]
+            absent = [
+                i
+                for i, (image, number) in enumerate(rows)
+                if number > self.stored or not self.store.read(self._name(image, number), out[i])
+            ]
         return out, absent, list(pool.map(self._pixels, [rows[i] for i in absent]))
 
     def _complete(self, rows: list[list[int]], found: Tensor | None, absent: list[int], pixels: list[np.ndarray]) -> Tensor:
         cuda = self.device.type == "cuda"
-        out = self.example.new_empty(len(rows), *self.example.shape) if found is None else found.to(self.device, non_blocking=cuda)
+        out = (
+            self.example.new_empty(len(rows), *self.example.shape) if found is None else found.to(self.device, non_blocking=cuda)
+        )
         for start in range(0, len(absent), self.chunk):
             positions, batch = absent[start : start + self.chunk], pixels[start : start + self.chunk]
             # Rounding can depend on a batch's shape, so the shape is fixed: an entry is the same whichever run made it.
@@ -179,7 +189,10 @@ class Views:
         """Compute what the disk lacks. If that would not fit, keep only the plain views, or nothing: the rest are computed at each use."""
         rows = torch.cartesian_prod(torch.arange(len(self)), torch.arange(self.kept + 1))
         absent, free = parallel.on_first(
-            lambda: (rows[[not os.path.exists(self.store.path(self._name(*row))) for row in rows.tolist()]], self.store.free_bytes())
+            lambda: (
+                rows[[not os.path.exists(self.store.path(self._name(*row))) for row in rows.tolist()]],
+                self.store.free_bytes(),
+            )
         )
         entry = max(self.example.nbytes, 4096)
         if len(absent):
@@ -187,13 +200,19 @@ class Views:
         if len(absent) and len(absent) * entry > free:
             self.stored = 0 if int((absent[:, 1] == 0).sum()) * entry <= free else -1
             absent = absent[absent[:, 1] <= self.stored]
-            say(f"only {max(free, 0) / 1e9:.2f} GB are free there: going on with views computed afresh, which is slower; move --cache-dir")
+            say(
+                f"only {max(free, 0) / 1e9:.2f} GB are free there: going on with views computed afresh, which is slower; move --cache-dir"
+            )
         batches = absent[parallel.rank() :: parallel.size()].split(8 * self.chunk) if len(absent) > parallel.rank() else ()
         for _ in progress(self.stream(batches), label, len(batches)):
             if not self.store.writable:
                 break
         parallel.wait()
-        if self.device.type == "cuda" and self.kept and len(rows) * self.example.nbytes < torch.cuda.mem_get_info(self.device)[0] / 3:
+        if (
+            self.device.type == "cuda"
+            and self.kept
+            and len(rows) * self.example.nbytes < torch.cuda.mem_get_info(self.device)[0] / 3
+        ):
             resident = self.example.new_empty(len(rows), *self.example.shape)
             for part, values in zip(resident.split(256), self.stream(rows.split(256)), strict=True):
                 part.copy_(values)
@@ -203,7 +222,9 @@ class Views:
     @torch.no_grad()
     def embed(self, tail: Callable[[Tensor], Tensor] = lambda x: x, label: str = "embedding") -> Tensor:
         """tail(output) of every image's plain view: (N, ...) in float32 on the CPU."""
-        batches = torch.stack([torch.arange(len(self)), torch.zeros(len(self), dtype=torch.long)], 1).split(2 * self.chunk * parallel.size())
+        batches = torch.stack([torch.arange(len(self)), torch.zeros(len(self), dtype=torch.long)], 1).split(
+            2 * self.chunk * parallel.size()
+        )
         result, start = torch.empty(0), 0
         for batch, values in zip(progress(batches, label), self.stream(map(parallel.share, batches)), strict=True):
             embedded = parallel.gather(tail(values).float(), len(batch))

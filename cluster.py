@@ -142,7 +142,7 @@ def _repair(weights: np.ndarray, u: np.ndarray, v: np.ndarray, u_mate: np.ndarra
 
 
 def cut_scores(tree: WardTree, labels: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
-    """For K = 1 to `most`: how many labelled rows the best match of clusters to classes gets right, and a bound on that at any larger K.
+    """For K = 1 to `most`: how many labelled rows the best cluster-to-class match gets right, and a bound on that at larger K.
 
     A finer cut changes two rows of the count matrix, so the previous match is repaired instead of being solved again.
     """

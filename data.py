@@ -26,7 +26,22 @@ from PIL import Image, ImageEnhance, ImageOps
 
 Source = str | np.ndarray  # an image file, or 8-bit pixels
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".heic", ".heif", ".avif", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"}
+IMAGE_SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".heic",
+    ".heif",
+    ".avif",
+    ".tif",
+    ".tiff",
+    ".bmp",
+    ".gif",
+    ".ppm",
+    ".pgm",
+}
 MAX_PIXELS = 150_000_000
 
 
@@ -50,7 +65,9 @@ class Split:
 
     def subset(self, index: np.ndarray) -> "Split":
         sources, paths = [self.sources[i] for i in index], [self.paths[i] for i in index]
-        return replace(self, sources=sources, paths=paths, labels=self.labels[index], truth=None if self.truth is None else self.truth[index])
+        return replace(
+            self, sources=sources, paths=paths, labels=self.labels[index], truth=None if self.truth is None else self.truth[index]
+        )
 
 
 # Listing each dataset in its official order
@@ -69,7 +86,9 @@ def list_images(folder: Path) -> list[str]:
         real = os.path.realpath(parent)
         folders[:] = [] if real in seen else sorted(name for name in folders if not _hidden(name))
         if real not in seen:  # a link can lead back up the tree
-            files += [os.path.join(parent, n) for n in names if not _hidden(n) and os.path.splitext(n)[1].lower() in IMAGE_SUFFIXES]
+            files += [
+                os.path.join(parent, n) for n in names if not _hidden(n) and os.path.splitext(n)[1].lower() in IMAGE_SUFFIXES
+            ]
         seen.add(real)
     return sorted(files)
 
@@ -84,7 +103,9 @@ def class_folders(folder: Path) -> list[str]:
 
 def _tree(folder: Path, classes: Sequence[str]) -> Pool:
     files = [list_images(folder / name) for name in classes]
-    return Pool([file for group in files for file in group], np.repeat(np.arange(len(files)), [len(group) for group in files]), classes)
+    return Pool(
+        [file for group in files for file in group], np.repeat(np.arange(len(files)), [len(group) for group in files]), classes
+    )
 
 
 def _folder(root: Path, train: bool, names: tuple[str, str] = ("train", "test"), classes: Sequence[str] = ()) -> Pool:
@@ -224,18 +245,58 @@ class Dataset(NamedTuple):
 _DOWNLOAD = "the training scripts download it"
 _IMAGENET = "train/<wnid>/*.JPEG and, optionally, val/<wnid>/*.JPEG", "register at https://image-net.org"
 DATASETS = {
-    "cifar10": Dataset(functools.partial(_cifar, "CIFAR10"), 5, 10, "cifar-10-batches-py/{data_batch_1..5,test_batch,batches.meta}", _DOWNLOAD, download="CIFAR10"),
-    "cifar100": Dataset(functools.partial(_cifar, "CIFAR100"), 80, 100, "cifar-100-python/{train,test,meta}", _DOWNLOAD, download="CIFAR100"),
+    "cifar10": Dataset(
+        functools.partial(_cifar, "CIFAR10"),
+        5,
+        10,
+        "cifar-10-batches-py/{data_batch_1..5,test_batch,batches.meta}",
+        _DOWNLOAD,
+        download="CIFAR10",
+    ),
+    "cifar100": Dataset(
+        functools.partial(_cifar, "CIFAR100"), 80, 100, "cifar-100-python/{train,test,meta}", _DOWNLOAD, download="CIFAR100"
+    ),
     "imagenet100": Dataset(functools.partial(_folder, names=("train", "val"), classes=IMAGENET100), 50, 100, *_IMAGENET),
     "imagenet1k": Dataset(functools.partial(_folder, names=("train", "val")), 500, 1000, *_IMAGENET),
-    "cub": Dataset(_cub, 100, 200, "CUB_200_2011/{images/,images.txt,image_class_labels.txt,train_test_split.txt,classes.txt}", "get it from https://data.caltech.edu/records/65de6-vp158", lambda: _order(_CUB_ORDER)),
-    "scars": Dataset(_scars, 98, 196, "stanford_cars/{cars_train/,cars_test/,devkit/cars_train_annos.mat,devkit/cars_meta.mat,cars_test_annos_withlabels.mat}", "the official links are dead; https://github.com/pytorch/vision/issues/7545 lists mirrors", lambda: _order(_SCARS_ORDER)),
-    "aircraft": Dataset(_aircraft, 50, 100, "fgvc-aircraft-2013b/data/{images/,variants.txt,images_variant_trainval.txt}", _DOWNLOAD, lambda: _order(_AIRCRAFT_ORDER), "FGVCAircraft"),
-    "herbarium19": Dataset(functools.partial(_folder, names=("small-train", "small-validation")), 341, 683, "small-train/<class>/* and, optionally, small-validation/<class>/*", "get it from Kaggle's competition herbarium-2019-fgvc6", _herbarium_order),
+    "cub": Dataset(
+        _cub,
+        100,
+        200,
+        "CUB_200_2011/{images/,images.txt,image_class_labels.txt,train_test_split.txt,classes.txt}",
+        "get it from https://data.caltech.edu/records/65de6-vp158",
+        lambda: _order(_CUB_ORDER),
+    ),
+    "scars": Dataset(
+        _scars,
+        98,
+        196,
+        "stanford_cars/{cars_train/,cars_test/,devkit/cars_train_annos.mat,devkit/cars_meta.mat,cars_test_annos_withlabels.mat}",
+        "the official links are dead; https://github.com/pytorch/vision/issues/7545 lists mirrors",
+        lambda: _order(_SCARS_ORDER),
+    ),
+    "aircraft": Dataset(
+        _aircraft,
+        50,
+        100,
+        "fgvc-aircraft-2013b/data/{images/,variants.txt,images_variant_trainval.txt}",
+        _DOWNLOAD,
+        lambda: _order(_AIRCRAFT_ORDER),
+        "FGVCAircraft",
+    ),
+    "herbarium19": Dataset(
+        functools.partial(_folder, names=("small-train", "small-validation")),
+        341,
+        683,
+        "small-train/<class>/* and, optionally, small-validation/<class>/*",
+        "get it from Kaggle's competition herbarium-2019-fgvc6",
+        _herbarium_order,
+    ),
     "pets": Dataset(_pets, 19, 37, "oxford-iiit-pet/{images/,annotations/trainval.txt}", _DOWNLOAD, download="OxfordIIITPet"),
     "flowers": Dataset(_flowers, 51, 102, "flowers-102/{jpg/,setid.mat,imagelabels.mat}", _DOWNLOAD, download="Flowers102"),
     "digits": Dataset(_digits, 5, 10, "nothing", "scikit-learn ships only one pool"),
-    "folder": Dataset(_folder, 0, 0, "train/<class>/* and, optionally, test/<class>/*", "give --data-root the folder that holds train/"),
+    "folder": Dataset(
+        _folder, 0, 0, "train/<class>/* and, optionally, test/<class>/*", "give --data-root the folder that holds train/"
+    ),
 }
 
 
@@ -245,7 +306,9 @@ class MissingData(DataError):
 
 def missing(dataset: str, root: Path, file: str) -> MissingData:
     spec = DATASETS[dataset]
-    return MissingData(f"{file} is missing or empty: --dataset {dataset} expects, in --data-root {root}, {spec.layout}; {spec.origin}")
+    return MissingData(
+        f"{file} is missing or empty: --dataset {dataset} expects, in --data-root {root}, {spec.layout}; {spec.origin}"
+    )
 
 
 def download(dataset: str, root: Path) -> None:
@@ -256,7 +319,7 @@ def download(dataset: str, root: Path) -> None:
     try:
         getattr(datasets, spec.download)(root, download=True)
     except (OSError, RuntimeError) as error:
-        raise DataError(f"cannot download {dataset} ({error}); put {spec.layout} in --data-root {root} by hand, from where torchvision.datasets.{spec.download} says") from error
+        raise DataError(f"cannot download {dataset} ({error}); put {spec.layout} in --data-root {root} by hand") from error
 
 
 def draw_labelled(truth: np.ndarray, n_old: int) -> np.ndarray:
@@ -285,7 +348,10 @@ def load_split(dataset: str, root: Path = Path("datasets"), known_classes: int |
     order = spec.order() if spec.order else list(range(total))
     truth = np.argsort(order)[np.asarray(pool.targets, dtype=int)]
     classes = [pool.classes[i] for i in order]
-    paths = [source if isinstance(source, str) else f"{dataset}/{'train' if train else 'test'}/{i}" for i, source in enumerate(pool.sources)]
+    paths = [
+        source if isinstance(source, str) else f"{dataset}/{'train' if train else 'test'}/{i}"
+        for i, source in enumerate(pool.sources)
+    ]
     return Split(list(pool.sources), paths, draw_labelled(truth, n_old), classes[:n_old], truth, classes[n_old:])
 
 
@@ -311,7 +377,7 @@ def _prepare_pillow() -> None:
 
 
 def load_image(source: Source, at_least: int = 512) -> Image.Image:
-    """Upright 8-bit RGB, with transparency on white. A large JPEG is decoded at a fraction that keeps `at_least` pixels a side."""
+    """Upright 8-bit RGB, with transparency on white. A large JPEG is decoded smaller, keeping `at_least` pixels a side."""
     if not isinstance(source, str):
         return Image.fromarray(source).convert("RGB")
     _prepare_pillow()
@@ -355,6 +421,11 @@ def view(image: Image.Image, size: int, rng: random.Random | None = None, jitter
         for enhancer in rng.sample([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color], 3):
             image = enhancer(image).enhance(rng.uniform(1 - jitter, 1 + jitter))
     return np.asarray(image)
+
+
+def seeded_view(source: Source, content: str, number: int, size: int, jitter: float = 0.0) -> np.ndarray:
+    """View 0 is plain. Any other is drawn from the image's content hash and the view's number alone."""
+    return view(load_image(source, 2 * size), size, random.Random(f"{content}-{number}") if number else None, jitter)
 
 
 def balanced_batches(labelled: torch.Tensor, batch_size: int, rng: np.random.Generator) -> Iterator[torch.Tensor]:

@@ -9,6 +9,7 @@ All that depends on how clip-anytorch and transformers lay out their models is i
 import hashlib
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -70,7 +71,9 @@ class Block(nn.Module):
         """x: (n, T, d). mask: (n, T), false on padding. -> (n, T, d)"""
         h = x if self.post_norm else self.norm1(x)
         h = h.to(torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else self.q.weight.dtype)
-        q, k, v = (layer(h).unflatten(2, (self.heads, -1)).transpose(1, 2) for layer in (self.q, self.k, self.v))  # (n, H, T, d/H)
+        q, k, v = (
+            layer(h).unflatten(2, (self.heads, -1)).transpose(1, 2) for layer in (self.q, self.k, self.v)
+        )  # (n, H, T, d/H)
         attended = F.scaled_dot_product_attention(q, k, v, None if mask is None else mask[:, None, None], is_causal=causal)
         return self._feed_forward(self._add(x, self.out(attended.transpose(1, 2).flatten(2)), 0))
 
@@ -144,7 +147,9 @@ class Tail(nn.Module):
             h = self.block(x.to(dtype), mask)
             return self._project((h if mask is None else h * mask[..., None]).sum(1) / lengths[:, None])
         query = x[:, 0] if self.read == "first" else x[torch.arange(len(x), device=x.device), lengths - 1]
-        return self._project(self.block.one_query(x if torch.is_autocast_enabled(x.device.type) else x.to(dtype), query.to(dtype), mask))
+        return self._project(
+            self.block.one_query(x if torch.is_autocast_enabled(x.device.type) else x.to(dtype), query.to(dtype), mask)
+        )
 
     def all_tokens(self, x: Tensor) -> Tensor:
         """An image's trunk tokens (n, T, d) -> the embedding of every token (n, T, dim), the class token first."""
@@ -208,7 +213,9 @@ def _quick_gelu(x: Tensor) -> Tensor:
     return x * torch.sigmoid(1.702 * x) if x.requires_grad else F.silu(x.mul_(1.702), inplace=True).div_(1.702)
 
 
-def _tower(stem: Sequence[nn.Module], blocks: list[Block], norm: nn.Module, projection: Tensor | None, read: str, **facts: Any) -> Tower:
+def _tower(
+    stem: Sequence[nn.Module], blocks: list[Block], norm: nn.Module, projection: Tensor | None, read: str, **facts: Any
+) -> Tower:
     trunk = Trunk(nn.Sequential(*stem), blocks[:-1], causal=read == "last")
     trunk.centre = not blocks[-1].post_norm
     return Tower(trunk.eval(), Tail(blocks[-1], norm, projection, read), **facts)
@@ -219,7 +226,12 @@ def _openai_block(source: Any) -> Block:
     qkv = [nn.Linear(attention.embed_dim, attention.embed_dim, device="meta") for _ in range(3)]
     for layer, weight, bias in zip(qkv, attention.in_proj_weight.chunk(3), attention.in_proj_bias.chunk(3), strict=True):
         layer.weight, layer.bias = nn.Parameter(weight.detach().clone()), nn.Parameter(bias.detach().clone())
-    return Block([*qkv, attention.out_proj, source.mlp.c_fc, source.mlp.c_proj], [source.ln_1, source.ln_2], attention.num_heads, _quick_gelu)
+    return Block(
+        [*qkv, attention.out_proj, source.mlp.c_fc, source.mlp.c_proj],
+        [source.ln_1, source.ln_2],
+        attention.num_heads,
+        _quick_gelu,
+    )
 
 
 def _is_official(file: str) -> bool:
@@ -231,6 +243,7 @@ def _is_official(file: str) -> bool:
 
 
 def _openai_towers(name: str) -> dict[str, Tower]:
+    warnings.filterwarnings("ignore", "pkg_resources is deprecated")
     import clip
 
     if not os.path.isfile(name) or _is_official(name):
@@ -243,11 +256,17 @@ def _openai_towers(name: str) -> dict[str, Tower]:
         return [row[: row.index(max(row)) + 1] for row in rows]  # the end token has the highest id
 
     visual, scale = model.visual, model.logit_scale.exp().item()
-    image_stem = Colours(*CLIP_COLOURS), _OpenAIStem(visual.conv1, visual.positional_embedding, visual.class_embedding), visual.ln_pre
+    image_stem = (
+        Colours(*CLIP_COLOURS),
+        _OpenAIStem(visual.conv1, visual.positional_embedding, visual.class_embedding),
+        visual.ln_pre,
+    )
     text_stem = [_OpenAIStem(model.token_embedding, model.positional_embedding)]
     image_blocks, text_blocks = ([_openai_block(block) for block in part.transformer.resblocks] for part in (visual, model))
     return {
-        "image": _tower(image_stem, image_blocks, visual.ln_post, visual.proj, "first", size=visual.input_resolution, logit_scale=scale),
+        "image": _tower(
+            image_stem, image_blocks, visual.ln_post, visual.proj, "first", size=visual.input_resolution, logit_scale=scale
+        ),
         "text": _tower(text_stem, text_blocks, model.ln_final, model.text_projection, "last", tokenize=tokenize),
     }
 
@@ -258,10 +277,15 @@ def _hub_blocks(model: Any) -> list[Block]:
     activation = {"gelu": F.gelu, "quick_gelu": _quick_gelu}[config.hidden_act]
     for layer in next(part for part in model.modules() if isinstance(part, nn.ModuleList)):
         linears = {name: part for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
-        qkv = [linears.pop(next(n for n in linears if re.search(rf"\.({role}|{role[0]}_proj)$", n))) for role in ("query", "key", "value")]
+        qkv = [
+            linears.pop(next(n for n in linears if re.search(rf"\.({role}|{role[0]}_proj)$", n)))
+            for role in ("query", "key", "value")
+        ]
         norms = [part for part in layer.modules() if isinstance(part, nn.LayerNorm)]
         scales = [scale for name, scale in layer.named_parameters() if name.endswith("lambda1")]
-        blocks.append(Block([*qkv, *linears.values()], norms, config.num_attention_heads, activation, scales, config.model_type == "bert"))
+        blocks.append(
+            Block([*qkv, *linears.values()], norms, config.num_attention_heads, activation, scales, config.model_type == "bert")
+        )
     return blocks
 
 
@@ -295,11 +319,22 @@ def _hub_towers(name: str) -> dict[str, Tower]:
         tokenize = _hub_tokenizer(name, text.config.max_position_embeddings)
         return {
             "image": _tower(stem, _hub_blocks(vision), vision.post_layernorm, model.visual_projection.weight.T, "first", **facts),
-            "text": _tower([text.embeddings], _hub_blocks(text), text.final_layer_norm, model.text_projection.weight.T, "last", tokenize=tokenize),
+            "text": _tower(
+                [text.embeddings],
+                _hub_blocks(text),
+                text.final_layer_norm,
+                model.text_projection.weight.T,
+                "last",
+                tokenize=tokenize,
+            ),
         }
     if config.model_type in ("dinov2", "vit"):
         facts = {"size": 224, "patch": config.patch_size} if config.model_type == "dinov2" else {"size": config.image_size}
-        return {"image": _tower([Colours(*IMAGENET_COLOURS), model.embeddings], _hub_blocks(model), model.layernorm, None, "first", **facts)}
+        return {
+            "image": _tower(
+                [Colours(*IMAGENET_COLOURS), model.embeddings], _hub_blocks(model), model.layernorm, None, "first", **facts
+            )
+        }
     if config.model_type == "bert":
         tokenize = _hub_tokenizer(name, min(128, config.max_position_embeddings))
         return {"text": _tower([model.embeddings], _hub_blocks(model), nn.Identity(), None, "mean", tokenize=tokenize)}
@@ -334,7 +369,9 @@ def load_towers(name: str, flag: str = "the encoder") -> dict[str, Tower]:
 def load_tower(name: str, kind: str, flag: str = "the encoder") -> Tower:
     if tower := load_towers(name, flag).get(kind):
         return tower
-    raise WeightsError(f"{flag} {name} has no {kind} tower: give a CLIP or a {'DINO' if kind == 'image' else 'BERT sentence'} model")
+    raise WeightsError(
+        f"{flag} {name} has no {kind} tower: give a CLIP or a {'DINO' if kind == 'image' else 'BERT sentence'} model"
+    )
 
 
 class ImageClassifier(nn.Module):

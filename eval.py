@@ -34,11 +34,15 @@ def cluster_accuracy(labels: ArrayLike, predictions: ArrayLike, is_old: ArrayLik
     classes, clusters = (np.unique(np.asarray(x), return_inverse=True)[1] for x in (labels, predictions))
     old = np.asarray(is_old, dtype=bool)
     if not len(classes) == len(clusters) == len(old) > 0:
-        raise ValueError(f"labels, predictions and is_old need one length above 0, not {len(classes)}, {len(clusters)} and {len(old)}")
+        raise ValueError(
+            f"labels, predictions and is_old need one length above 0, not {len(classes)}, {len(clusters)} and {len(old)}"
+        )
     size = max(classes.max(), clusters.max()) + 1
     counts = np.bincount(clusters * size + classes, minlength=size * size).reshape(size, size)
     right = linear_sum_assignment(counts, maximize=True)[1][clusters] == classes
-    overall, on_old, on_new = (100 * float(part.mean()) if len(part) else float("nan") for part in (right, right[old], right[~old]))
+    overall, on_old, on_new = (
+        100 * float(part.mean()) if len(part) else float("nan") for part in (right, right[old], right[~old])
+    )
     return overall, on_old, on_new
 
 
@@ -46,7 +50,10 @@ def scores(labels: np.ndarray, predictions: np.ndarray, is_old: np.ndarray) -> d
     """All, Old, New, NMI and ARI, each in percent; None where there is no image to score."""
     nmi, ari = metrics.normalized_mutual_info_score(labels, predictions), metrics.adjusted_rand_score(labels, predictions)
     values = *cluster_accuracy(labels, predictions, is_old), 100 * nmi, 100 * ari
-    return {name: None if np.isnan(value) else float(value) for name, value in zip(("all", "old", "new", "nmi", "ari"), values, strict=True)}
+    return {
+        name: None if np.isnan(value) else float(value)
+        for name, value in zip(("all", "old", "new", "nmi", "ari"), values, strict=True)
+    }
 
 
 def same_class(neighbours: np.ndarray, labels: np.ndarray) -> float | None:
@@ -107,7 +114,9 @@ def group(results: Iterable[Result]) -> list[list[Result]]:
 def flags(result: Result) -> list[str]:
     """What the run's command line changed, one flag each."""
     changes = {name.replace("_", "-"): value for name, value in result["changes"].items()}
-    return [f"--{'no-' * (not v)}{name}" if isinstance(v, bool) else f"--{name} {shlex.quote(str(v))}" for name, v in changes.items()]
+    return [
+        f"--{'no-' * (not v)}{name}" if isinstance(v, bool) else f"--{name} {shlex.quote(str(v))}" for name, v in changes.items()
+    ]
 
 
 def data_name(result: Result) -> str:
@@ -162,9 +171,19 @@ def render(rows: list[list[str]], style: str) -> str:
         csv.writer(text, lineterminator="\n").writerows(safe)
         return text.getvalue().rstrip("\n")
     if style == "latex":
-        special = {c: rf"\{c}" for c in "&%$#_{}"} | {"\\": r"\textbackslash{}", "~": r"\~{}", "^": r"\^{}", "±": r"$\pm$", "²": "$^2$"}
-        head, *body = (" & ".join(cell.translate(str.maketrans(special)).replace("--", "-{}-") for cell in row) + r" \\" for row in rows)
-        return "\n".join([rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"])
+        special = {c: rf"\{c}" for c in "&%$#_{}"} | {
+            "\\": r"\textbackslash{}",
+            "~": r"\~{}",
+            "^": r"\^{}",
+            "±": r"$\pm$",
+            "²": "$^2$",
+        }
+        head, *body = (
+            " & ".join(cell.translate(str.maketrans(special)).replace("--", "-{}-") for cell in row) + r" \\" for row in rows
+        )
+        return "\n".join(
+            [rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
+        )
     if style == "markdown":
         head, *body = ("| " + " | ".join(cell.replace("|", r"\|").replace("<", r"\<") for cell in row) + " |" for row in rows)
         return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
@@ -177,10 +196,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("runs", nargs="*", type=Path, metavar="RUN")
     parser.add_argument("--format", choices=("text", "markdown", "latex", "csv"), default="text")
     parser.add_argument("--columns", default="all,old,new,k,baseline.all", help="dotted paths into results.json [%(default)s]")
-    parser.add_argument("--published", metavar="DATASET", help="list the published figures for a dataset instead, other papers' methods too")
+    parser.add_argument(
+        "--published", metavar="DATASET", help="list the published figures for a dataset instead, other papers' methods too"
+    )
     args = parser.parse_args(argv)
     if args.published:
-        quoted = [[row[key] for key in ("method", "flags", "all", "old", "new", "source")] for row in published_rows() if row["dataset"] == args.published]
+        quoted = [
+            [row[key] for key in ("method", "flags", "all", "old", "new", "source")]
+            for row in published_rows()
+            if row["dataset"] == args.published
+        ]
         print(render([["method", "flags", "published All", "published Old", "published New", "source"], *quoted], args.format))
         return
     results, columns = read_runs(args.runs), args.columns.split(",")

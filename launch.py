@@ -34,7 +34,9 @@ def one_line_errors() -> Iterator[None]:
     except (DataError, DeviceError, LexiconError, RunError, WeightsError) as error:
         sys.exit(f"error: {error}")
     except OSError as error:
-        sys.exit(f"error: {error.filename}: {error.strerror}; check the path and the free space, then give the same command again")
+        sys.exit(
+            f"error: {error.filename}: {error.strerror}; check the path and the free space, then give the same command again"
+        )
     except KeyboardInterrupt:
         print("stopped: give the same command to go on", file=sys.stderr)
         sys.exit(130)
@@ -75,13 +77,17 @@ def given_k(s: Settings, pool: Split) -> int | None:
     n_old = len(pool.old_classes)
     k = int(s.num_classes) if s.num_classes else n_old + len(pool.new_classes)
     if not n_old <= k <= len(pool.labels):
-        raise DataError(f"--num-classes {k} must be from the {n_old} labelled classes to the {len(pool.labels)} images; or give auto")
+        raise DataError(
+            f"--num-classes {k} must be from the {n_old} labelled classes to the {len(pool.labels)} images; or give auto"
+        )
     return k
 
 
 def _run(s: Settings, train: Callable[[Job], Outcome], stack: contextlib.ExitStack) -> None:
     backend = Backend(s)
-    split, skipped = (load_dataset(s), []) if s.dataset else photos.load(Path(s.labelled), Path(s.unlabelled), backend.cache_dir, s.export)
+    split, skipped = (
+        (load_dataset(s), []) if s.dataset else photos.load(Path(s.labelled), Path(s.unlabelled), backend.cache_dir, s.export)
+    )
     pool, validation, scored = sets = three_sets(s, split)
     k = given_k(s, pool)
     if pool.labels.max() < 0:
@@ -103,7 +109,9 @@ def _run(s: Settings, train: Callable[[Job], Outcome], stack: contextlib.ExitSta
         say(f"{(pool.labels >= 0).sum():,} labelled and {(pool.labels < 0).sum():,} unlabelled images, on {backend.device}")
         dropped = [*pool.new_classes, *(pool.old_classes if s.script == "vlc" else ())] if s.drop_class_names else []
         torch.manual_seed(s.seed)
-        job = Job(s, backend, run, images[id(pool)], images[id(validation)], images[id(scored)], k, len(pool.old_classes), dropped)
+        job = Job(
+            s, backend, run, images[id(pool)], images[id(validation)], images[id(scored)], k, len(pool.old_classes), dropped
+        )
         outcome = train(job)
         if parallel.rank() == 0:
             results.finish(run, scored, int((pool.labels >= 0).sum()), outcome, skipped)

@@ -241,6 +241,7 @@ def cico_loss(v: Tensor, t: Tensor, labels: Tensor, temperature: float = 0.4) ->
     """
     members = _beside(labels[labels >= 0].unique()[:, None] == labels, v)  # (classes, 2B)
     log_v, log_t = (
-        (z @ F.normalize(members.to(z.dtype) @ z.detach(), dim=1).T / temperature).log_softmax(1) for z in (_precise(v), _precise(t))
+        (z @ F.normalize(members.to(z.dtype) @ z.detach(), dim=1).T / temperature).log_softmax(1)
+        for z in (_precise(v), _precise(t))
     )
     return ((log_v.exp() - log_t.exp()) * (log_v - log_t)).sum(1).mean() / 2

@@ -43,7 +43,11 @@ def size() -> int:
 def share(rows: Tensor) -> Tensor:
     """This process's rows. Shares are of equal length: the last row is repeated to fill them, and `gather` drops the repeats."""
     each = -(-len(rows) // size())
-    return rows[torch.arange(rank() * each, (rank() + 1) * each, device=rows.device).clamp(max=len(rows) - 1)] if size() > 1 else rows
+    return (
+        rows[torch.arange(rank() * each, (rank() + 1) * each, device=rows.device).clamp(max=len(rows) - 1)]
+        if size() > 1
+        else rows
+    )
 
 
 class _Gather(torch.autograd.Function):

@@ -60,7 +60,7 @@ def _name(text: str) -> str:
 
 
 def read_labels(file: Path) -> dict[str, str]:
-    """Each path's label. Paths may be relative to the file. A header is needed only to pick the label among more than two columns."""
+    """Each path's label. Paths may be relative to the file. Only a file of more than two columns needs a header."""
     try:
         text = file.read_text(encoding="utf-8-sig")
         tables = [list(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)) for delimiter in "\t;,"]
@@ -76,7 +76,9 @@ def read_labels(file: Path) -> dict[str, str]:
     named = [header.index(word) for word in ("label", "class", "name") if word in header and header.index(word) != path_column]
     others = named[:1] or sorted({i for row in rows[first:] for i, cell in enumerate(row) if cell} - {path_column})
     if len(others) != 1:
-        raise DataError(f"--labelled {file}: which column is the label? Add the header path,label and quote cells that hold commas")
+        raise DataError(
+            f"--labelled {file}: which column is the label? Add the header path,label and quote cells that hold commas"
+        )
     labels: dict[str, str] = {}
     for number, row in enumerate(rows[first:], first + 1):
         path, label = (row[i] if i < len(row) else "" for i in (path_column, others[0]))
@@ -117,13 +119,17 @@ def load(labelled: Path, unlabelled: Path, cache_dir: Path, export: str = "") ->
     known, bad_known = readable(sorted(labels, key=lambda path: (labels[path], path)), cache_dir)
     if not known:
         example = f" ({bad_known[0][0]}: {bad_known[0][1]})" if bad_known else ""
-        raise DataError(f"--labelled {labelled} gives no readable image of a class{example}: it needs <class>/<photos>, or rows of path,label")
+        raise DataError(
+            f"--labelled {labelled} gives no readable image of a class{example}: it needs <class>/<photos>, or rows of path,label"
+        )
     loose, bad_loose = readable(loose, cache_dir)
     announce(skipped := skipped + bad_known + bad_loose)
     if not loose:
         raise DataError(f"--unlabelled {unlabelled} holds no readable image that is not labelled already: add some")
     ids = {name: i for i, name in enumerate(sorted({labels[path] for path in known}))}
-    return Split([*known, *loose], known + loose, np.array([ids[labels[path]] for path in known] + [-1] * len(loose)), list(ids)), skipped
+    return Split(
+        [*known, *loose], known + loose, np.array([ids[labels[path]] for path in known] + [-1] * len(loose)), list(ids)
+    ), skipped
 
 
 def _free_name(name: str, suffix: str, taken: set[str]) -> str:

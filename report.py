@@ -45,7 +45,10 @@ def flatten(z: np.ndarray) -> np.ndarray:
 
 def colour(cluster: int) -> str:
     """Steps of the golden angle keep neighbouring numbers apart in hue."""
-    return "#" + bytes(round(255 * part) for part in colorsys.hls_to_rgb(cluster * 0.381966 % 1, 0.4 + cluster % 3 * 0.08, 0.7)).hex()
+    return (
+        "#"
+        + bytes(round(255 * part) for part in colorsys.hls_to_rgb(cluster * 0.381966 % 1, 0.4 + cluster % 3 * 0.08, 0.7)).hex()
+    )
 
 
 def _curves(log: Sequence[dict[str, float]]) -> list[dict[str, Any]]:
@@ -54,7 +57,9 @@ def _curves(log: Sequence[dict[str, float]]) -> list[dict[str, Any]]:
         x, y = np.array([(record["epoch"], record[name]) for record in log if name in record]).T
         across, up = ((part - part.min()) / np.ptp(part) if np.ptp(part) else part * 0 + 0.5 for part in (x, y))
         points = [(round(8 + 184 * a, 1), round(62 - 54 * b, 1)) for a, b in zip(across, up, strict=True)]
-        curves.append({"name": name.replace("_", " "), "points": points, "first": y[0], "last": y[-1], "epochs": (int(x[0]), int(x[-1]))})
+        curves.append(
+            {"name": name.replace("_", " "), "points": points, "first": y[0], "last": y[-1], "epochs": (int(x[0]), int(x[-1]))}
+        )
     return curves
 
 
@@ -88,7 +93,9 @@ def render(
     images = {row: {"src": src, "path": split.paths[row], "confidence": float(confidence[row])} for row, src in pictures}
     mapped = rows[sample(len(rows), POINTS)]
     points = zip(flatten(z[mapped].numpy()).tolist(), clusters[mapped].tolist(), strict=True)
-    template = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent / "assets"), autoescape=True, trim_blocks=True)
+    template = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "assets"), autoescape=True, trim_blocks=True
+    )
     return template.get_template("report.html").render(
         result=result,
         cards=cards,

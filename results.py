@@ -24,7 +24,9 @@ COLUMNS = ("path", "cluster", "name", "known", "confidence")
 ACCURACIES = ("all", "old", "new", "nmi", "ari")
 
 
-def name_clusters(vocabulary: Vocabulary | None, clusters: Tensor, k: int, old: Sequence[str]) -> tuple[list[str], list[list[str]]]:
+def name_clusters(
+    vocabulary: Vocabulary | None, clusters: Tensor, k: int, old: Sequence[str]
+) -> tuple[list[str], list[list[str]]]:
     """Each cluster's name and words. Larger new clusters choose first, and no two clusters share a name."""
     words: list[list[str]] = [[] for _ in range(k)]
     if vocabulary:
@@ -39,7 +41,9 @@ def name_clusters(vocabulary: Vocabulary | None, clusters: Tensor, k: int, old: 
     return names, words
 
 
-def write_predictions(file: Path, paths: Sequence[str], clusters: Tensor, confidence: Tensor, names: Sequence[str], n_old: int) -> None:
+def write_predictions(
+    file: Path, paths: Sequence[str], clusters: Tensor, confidence: Tensor, names: Sequence[str], n_old: int
+) -> None:
     rows = zip(paths, clusters.tolist(), confidence.tolist(), strict=True)
     files.write_csv(file, COLUMNS, ((path, c, names[c], "true" if c < n_old else "false", f"{p:.4f}") for path, c, p in rows))
 
@@ -57,7 +61,13 @@ def _curves(folder: Path, split: Split, truth: np.ndarray) -> list[dict[str, Any
         kept = load(file, "delete it")[0]
         rows = kept.pop("rows").numpy()
         scores = _score(split, kept.pop("clusters"), rows)
-        curves.append({"epoch": int(file.stem), **scores, **{f"rho_{m}": metrics.same_class(x.numpy(), truth[rows]) for m, x in kept.items()}})
+        curves.append(
+            {
+                "epoch": int(file.stem),
+                **scores,
+                **{f"rho_{m}": metrics.same_class(x.numpy(), truth[rows]) for m, x in kept.items()},
+            }
+        )
     return curves
 
 
@@ -113,7 +123,11 @@ def summary(folder: Path, result: dict[str, Any]) -> str:
     if result["all"] is not None:
         lines += [f"on {result['n_unlabelled']:,} images, {result['scored_on']}:", f"{'':26}{'All':>7}{'Old':>7}{'New':>7}"]
         scored = {result["settings"]["method"]: result, "baseline (frozen k-means)": result["baseline"]}
-        scored |= {f"{key.replace('_k', ' K')} = {result[key]['k']}": result[key] for key in ("true_k", "estimated_k") if key in result}
+        scored |= {
+            f"{key.replace('_k', ' K')} = {result[key]['k']}": result[key] for key in ("true_k", "estimated_k") if key in result
+        }
         for name, scores in scored.items():
-            lines.append(f"{name:26}" + "".join("      -" if scores[key] is None else f"{scores[key]:7.1f}" for key in ACCURACIES[:3]))
+            lines.append(
+                f"{name:26}" + "".join("      -" if scores[key] is None else f"{scores[key]:7.1f}" for key in ACCURACIES[:3])
+            )
     return "\n".join([*lines, f"open {folder / 'report.html'}"])

@@ -55,7 +55,9 @@ def published_lexicon(name: str, folder: Path) -> list[str]:
         try:
             torch.hub.download_url_to_file(LEXICON_URL + name, str(file), hash_prefix=LEXICON_SHA256[name])
         except (OSError, RuntimeError) as error:
-            raise LexiconError(f"cannot download {LEXICON_URL}{name} ({error}): give --tags and --attributes files, or use --preset small") from error
+            raise LexiconError(
+                f"cannot download {LEXICON_URL}{name} ({error}): give --tags and --attributes files, or use --preset small"
+            ) from error
     return read_lexicon(file)
 
 
@@ -80,7 +82,10 @@ def word_memory(captions: Path | Iterable[str], limit: int = 1_000_000) -> list[
 
 
 def without_names(entries: Sequence[str], names: Iterable[str], single_words: bool = False) -> list[str]:
-    """The entries that do not hold a class's name, or with `single_words` any word of it. "001.Sooty_Albatross" counts as "sooty albatross"."""
+    """The entries that do not hold a class's name, or with `single_words` any word of it.
+
+    "001.Sooty_Albatross" counts as "sooty albatross".
+    """
 
     def plain(text: str) -> str:
         return " ".join(re.findall(r"[^\W_]+", text.lower()))
@@ -129,6 +134,11 @@ def typo(text: str, rng: random.Random, probability: float = 0.1) -> str:
             at, letter = rng.randint(1, len(word) - 2), rng.choice(string.ascii_lowercase)
             words[i] = word[:at] + rng.choice([letter, "", letter + word[at]]) + word[at + 1 :]
     return " ".join(words)
+
+
+def seeded_typo(text: str, number: int) -> str:
+    """Variant 0 has no typo. Any other is drawn from the text and the variant's number alone."""
+    return typo(text, random.Random(f"{number} {text}")) if number else text
 
 
 def mean_words(queries: Tensor, keys: Tensor, k: int) -> Tensor:

@@ -102,7 +102,9 @@ class Run:
         before = Settings(**self.stored["settings"]).identity() if self.stored else {}
         for name, value in sorted(before.items(), key=lambda item: item[0] not in ("method", "preset", "recipe")):
             if value != getattr(s, name):
-                raise RunError(f"{self.folder} holds a run with {option(name)} {value!r}, not {getattr(s, name)!r}: give another --out")
+                raise RunError(
+                    f"{self.folder} holds a run with {option(name)} {value!r}, not {getattr(s, name)!r}: give another --out"
+                )
 
     def confirm(self, key: str, value: Any, what: str) -> None:
         if self.stored and self.stored[key] != value:

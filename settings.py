@@ -98,7 +98,11 @@ class Settings:
 
     def identity(self) -> dict[str, Any]:
         """The settings that make this run what it is."""
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in LOCAL and f.metadata["script"] in ("", self.script)}
+        return {
+            f.name: getattr(self, f.name)
+            for f in fields(self)
+            if f.name not in LOCAL and f.metadata["script"] in ("", self.script)
+        }
 
     def changes(self) -> dict[str, Any]:
         """Those of them that a command line has to give, apart from the method, the data and the seed."""
@@ -113,7 +117,14 @@ _DINO = _GCD | {"image_encoder": "facebook/dino-vitb16", "retriever": "", "repre
 _FROZEN = {"retriever": "", "epochs": 0}
 _BY_METHOD: dict[str, dict[str, Any]] = {
     "ssr2": {},
-    "textgcd": {"representation": "none", "alignment": "clip", "text": "joined", "num_tags": 3, "num_attributes": 2, "encoder_lr": 5e-4},
+    "textgcd": {
+        "representation": "none",
+        "alignment": "clip",
+        "text": "joined",
+        "num_tags": 3,
+        "num_attributes": 2,
+        "encoder_lr": 5e-4,
+    },
     "simgcd": _DINO | {"student_temperature": 0.1, "teacher_start": 0.07, "teacher_end": 0.04, "entropy_weight": 1.0},
     "vlc": _GCD | {"retriever": "backbone", "batch_size": 256, "jitter": 0.4},
     "gcd": _DINO,
@@ -130,7 +141,7 @@ _BY_METHOD_AND_DATASET: dict[tuple[str, str], dict[str, Any]] = {
     **{("vlc", name): {"supervised_weight": 0.2} for name in ("cifar10", "cifar100", "imagenet100", "imagenet1k")},
 }
 _SMALL = {"image_encoder": "facebook/dinov2-small", "text_encoder": "sentence-transformers/all-MiniLM-L6-v2", "batch_size": 128}
-_SMALL |= {"tags": "wordnet", "attributes": "wordnet", "num_tags": 3, "num_attributes": 1, "typos": 2}
+_SMALL |= {"tags": "wordnet", "attributes": "wordnet", "num_tags": 3, "num_attributes": 1, "views": 1, "typos": 1}
 
 
 def defaults(method: str, dataset: str, preset: str, recipe: str = "") -> dict[str, Any]:
@@ -141,7 +152,9 @@ def defaults(method: str, dataset: str, preset: str, recipe: str = "") -> dict[s
     if dataset in _SUBJECTS:
         values["base_prompt"] = f"A photo of a {_SUBJECTS[dataset]}"
     if preset == "small":
-        values |= _SMALL | {"image_size": 56 if dataset == "digits" else 168, "views": 1 if method == "vlc" else 2}
+        values |= _SMALL | {
+            "image_size": 56 if dataset == "digits" else 168,
+        }
         values["retriever"] = values["retriever"] and "microsoft/resnet-50"
         values["epochs"] = values["epochs"] and (2 if method == "vlc" else 5 if recipe == "adaptive" else 20)
     if recipe == "adaptive" and method in METHODS["vlc"]:
@@ -159,14 +172,22 @@ def option(name: str) -> str:
 
 
 def _parser(script: str, description: str | None) -> _Parser:
-    parser = _Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter, argument_default=argparse.SUPPRESS)
+    parser = _Parser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, argument_default=argparse.SUPPRESS
+    )
     shown = defaults(script, "folder", "paper")
     for f in fields(Settings):
         if f.metadata["script"] in ("", script):
             choices = METHODS[script] if f.name == "method" else f.metadata["choices"] or None
-            kind: dict[str, Any] = {"type": f.type, "choices": choices, "metavar": None if choices else "X" if f.type is str else "N"}
+            kind: dict[str, Any] = {
+                "type": f.type,
+                "choices": choices,
+                "metavar": None if choices else "X" if f.type is str else "N",
+            }
             text = f.metadata["help"] + (f" [{shown[f.name]}]" if shown[f.name] != "" and f.name != "dataset" else "")
-            parser.add_argument(option(f.name), help=text, **({"action": argparse.BooleanOptionalAction} if f.type is bool else kind))
+            parser.add_argument(
+                option(f.name), help=text, **({"action": argparse.BooleanOptionalAction} if f.type is bool else kind)
+            )
     return parser
 
 
@@ -187,7 +208,8 @@ def _problem(s: Settings) -> str:
         "--method gcd needs a loss: give --representation contrastive or ssr2": s.method != "gcd" or s.representation != "none",
         f"--method {s.method} uses no labels: give --recipe paper": s.method not in ("kmeans", "ward") or s.recipe == "paper",
         f"--vocabulary {s.vocabulary} is not a file: check the path": not s.vocabulary or os.path.isfile(s.vocabulary),
-        "--whiten, --smooth and --balance need --recipe adaptive": s.recipe == "adaptive" or {s.whiten, s.smooth, s.balance} == {"auto"},
+        "--whiten, --smooth and --balance need --recipe adaptive": s.recipe == "adaptive"
+        or {s.whiten, s.smooth, s.balance} == {"auto"},
     }
     return next((message for message, holds in checks.items() if not holds), "")
 
@@ -195,7 +217,10 @@ def _problem(s: Settings) -> str:
 def parse(script: str, argv: Sequence[str] | None = None, description: str | None = None) -> Settings:
     parser = _parser(script, description)
     given = vars(parser.parse_args(argv))
-    values = defaults(given.get("method", script), given.get("dataset", ""), given.get("preset", "paper"), given.get("recipe", "")) | given
+    values = (
+        defaults(given.get("method", script), given.get("dataset", ""), given.get("preset", "paper"), given.get("recipe", ""))
+        | given
+    )
     # Paths become absolute, so that a run means the same from any working directory.
     for name in ("data_root", "labelled", "unlabelled", "vocabulary", "cache_dir", "export", "out"):
         values[name] = values[name] and os.path.abspath(os.path.expanduser(values[name]))
@@ -207,7 +232,11 @@ def parse(script: str, argv: Sequence[str] | None = None, description: str | Non
     if values["dataset"] in ("", "digits"):
         values["data_root"] = ""
     if not values["out"]:
-        data = Path(values["data_root"]).name if values["dataset"] == "folder" else values["dataset"] or Path(values["unlabelled"]).name
+        data = (
+            Path(values["data_root"]).name
+            if values["dataset"] == "folder"
+            else values["dataset"] or Path(values["unlabelled"]).name
+        )
         values["out"] = os.path.abspath(f"runs/{values['method']}-{data}-seed{values['seed']}")
     settings = Settings(**values)
     if problem := _problem(settings):

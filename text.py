@@ -2,7 +2,6 @@
 
 import functools
 import math
-import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -90,15 +89,14 @@ class Prompts:
     then the attributes, or a single joined sentence. Typo variants are numbered like image views, with 0 for no typo.
     """
 
-    def __init__(self, encoder: TextEncoder, texts: list[str], table: Tensor, tags: int, kept: int = 0, probability: float = 0.1) -> None:
+    def __init__(self, encoder: TextEncoder, texts: list[str], table: Tensor, tags: int, kept: int = 0) -> None:
         used, self.table = table.unique(return_inverse=True)
-        self.encoder, self.texts, self.tags, self.probability = encoder, [texts[i] for i in used.tolist()], tags, probability
+        self.encoder, self.texts, self.tags = encoder, [texts[i] for i in used.tolist()], tags
         self.variant = functools.cache(self._variant) if kept else self._variant
         encoder.keep(self.variant(index, number) for number in range(kept + 1) for index in range(len(self.texts)))
 
     def _variant(self, index: int, number: int) -> str:
-        text = self.texts[index]
-        return rta.typo(text, random.Random(f"{number} {text}"), self.probability) if number else text
+        return rta.seeded_typo(self.texts[index], number)
 
     def _combine(self, z: Tensor) -> Tensor:
         if z.shape[1] == 1:
@@ -107,7 +105,11 @@ class Prompts:
 
     def __call__(self, images: Tensor, numbers: Tensor) -> Tensor:
         """Unit text vectors (n, dim) of these images (n,) under these typo variants (n,)."""
-        texts = [self.variant(i, number) for row, number in zip(self.table[images].tolist(), numbers.tolist(), strict=True) for i in row]
+        texts = [
+            self.variant(i, number)
+            for row, number in zip(self.table[images].tolist(), numbers.tolist(), strict=True)
+            for i in row
+        ]
         return self._combine(self.encoder(texts).unflatten(0, (len(images), -1)))
 
     def embed(self) -> Tensor:
@@ -131,7 +133,10 @@ class Retriever:
             parts: list[torch.nn.Module] = [self.image.trunk, self.image.tail]
             self.size = self.image.size
         else:
-            self.classifier, text = ImageClassifier(name, "--retriever").to(device), load_tower(text_encoder, "text", "--text-encoder")
+            self.classifier, text = (
+                ImageClassifier(name, "--retriever").to(device),
+                load_tower(text_encoder, "text", "--text-encoder"),
+            )
             self.classifier.model.to(torch.bfloat16 if precision == "bf16" else torch.float32, memory_format=torch.channels_last)
             parts, self.size = [self.classifier], self.classifier.size
         self.text = TextEncoder(text.to(device, precision), precision)

@@ -145,7 +145,9 @@ def train(job: Job) -> Outcome:
     model, trust = Model(s, tails, k).to(backend.device), dict.fromkeys(tails, 1 / len(tails))
     if s.recipe == "adaptive":
         held = adaptive.hold_out(labels, s.seed)
-        use = parallel.on_first(lambda: adaptive.choose(h, labels, k, s.seed, adaptive.fixed(s.whiten, s.smooth, s.balance, bool(job.k))))
+        use = parallel.on_first(
+            lambda: adaptive.choose(h, labels, k, s.seed, adaptive.fixed(s.whiten, s.smooth, s.balance, bool(job.k)))
+        )
         labels, facts["ingredients"] = labels.masked_fill(held, -1), asdict(use)
         start_from(model, parallel.on_first(lambda: adaptive.cluster(h, labels, k, use, s.seed)), frozen, backend.device)
         s = replace(s, entropy_weight=s.entropy_weight * use.balance)  # that term would even out classes that are not even
@@ -154,7 +156,9 @@ def train(job: Job) -> Outcome:
     def steps(epoch: int, batches: list[Batch], taught: Modal) -> Iterator[Modal]:
         for batch, tokens in zip(batches, views.stream(parallel.share(batch.rows) for batch in batches), strict=True):
             z, logits = forward(backend, model, prompts, batch, tokens)
-            yield loss_terms(s, epoch, z, logits, labels[batch.images], {m: x[batch.images] for m, x in taught.items()}, tower.logit_scale)
+            yield loss_terms(
+                s, epoch, z, logits, labels[batch.images], {m: x[batch.images] for m, x in taught.items()}, tower.logit_scale
+            )
 
     for epoch in range(job.resume(model, optimizer), s.epochs + 1):
         # One pass over the unaugmented images serves the teachers, the trust and, at the end, the prediction.

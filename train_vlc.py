@@ -47,11 +47,16 @@ class Model(nn.Module):
         """Trunk tokens -> the image embedding h (n, d) and the image prototype v, unit rows (n, d)."""
         tail = self.tails["image"]
         assert isinstance(tail, Tail)
+        if self.image.attention and tokens.is_cpu and len(tokens) > 8:  # a few images at a time stay in a CPU's caches
+            h, v = zip(*map(self, tokens.split(8)), strict=True)
+            return torch.cat(h), torch.cat(v)
         outputs = tail.all_tokens(tokens) if self.image.attention else tail(tokens)[:, None]
         return outputs[:, 0], self.image(outputs)
 
 
-def forward(backend: Backend, model: Model, batch: Batch, tokens: Tensor, keys: Tensor, queries: Tensor | None) -> tuple[Tensor, Tensor]:
+def forward(
+    backend: Backend, model: Model, batch: Batch, tokens: Tensor, keys: Tensor, queries: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The batch's prototypes v and t, from this process's share of its trunk tokens. Without `queries`, h finds the words."""
     s, n = backend.s, len(batch.rows)
     with backend.autocast():
@@ -115,7 +120,9 @@ def train(job: Job) -> Outcome:
     keys = retriever.keys(memory) if retriever else torch.zeros(0, tower.tail.dim)
     names = backend.lexicon(s.vocabulary) if s.vocabulary else memory
     views = backend.tokens(tower, job.pool, s.views if s.epochs else 0)
-    validation, scored = (views if images is job.pool else backend.tokens(tower, images) for images in (job.validation, job.scored))
+    validation, scored = (
+        views if images is job.pool else backend.tokens(tower, images) for images in (job.validation, job.scored)
+    )
     frozen = {"image": F.normalize(views.embed(tower.tail), dim=1)}
     shown = {"image": frozen["image"] if scored is views else F.normalize(scored.embed(tower.tail), dim=1)}
     word_views, vocabulary = None, None
@@ -179,7 +186,9 @@ def train(job: Job) -> Outcome:
             h = best(torch.cat(list(scored.stream([torch.stack([rows, 0 * rows], 1)]))))[0]
             words = rta.nearest(F.normalize(h, dim=1) if live else vocabulary.queries[rows], keys, s.num_words)
             examples = zip(rows.tolist(), words.tolist(), best.text(h, keys[words])[1].tolist(), strict=True)
-        facts["examples"] = [{"row": row, "words": [memory[i] for i in found], "attention": weights} for row, found, weights in examples]
+        facts["examples"] = [
+            {"row": row, "words": [memory[i] for i in found], "attention": weights} for row, found, weights in examples
+        ]
 
     def place(rule: Clustering) -> Tensor:  # Ward's own clusters need not be those of the nearest centres
         return rule.clusters if s.method == "ward" and scored is views else rule.place(v_scored)[0]
@@ -188,7 +197,9 @@ def train(job: Job) -> Outcome:
         return place(final_clustering(s, v, job.pool.labels, k, given)[0])
 
     baseline = assign(shown["image"], parallel.on_first(lambda: kmeans(frozen["image"], k, job.pool.labels, s.seed)[1]))
-    return Outcome(k, place(rule), rule.place(v_scored)[1], baseline, {"image": v_scored}, shown, vocabulary, facts | notes, cluster_at)
+    return Outcome(
+        k, place(rule), rule.place(v_scored)[1], baseline, {"image": v_scored}, shown, vocabulary, facts | notes, cluster_at
+    )
 
 
 def predict(backend: Backend, images: Images, tensors: dict[str, Tensor], facts: dict[str, Any]) -> tuple[Tensor, Tensor]:

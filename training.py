@@ -108,7 +108,9 @@ def make_optimizer(s: Settings, model: nn.Module) -> torch.optim.SGD:
     groups: dict[tuple[bool, bool], list[Tensor]] = {}
     for name, parameter in model.named_parameters():
         groups.setdefault((name.startswith("tails."), s.method == "simgcd" and parameter.ndim == 1), []).append(parameter)
-    described = [{"params": p, "tower": tower, "weight_decay": 0 if spared else s.weight_decay} for (tower, spared), p in groups.items()]
+    described = [
+        {"params": p, "tower": tower, "weight_decay": 0 if spared else s.weight_decay} for (tower, spared), p in groups.items()
+    ]
     return torch.optim.SGD(described, s.lr, s.momentum)
 
 
@@ -128,7 +130,9 @@ def descend(optimizer: torch.optim.Optimizer, terms: Mapping[str, Tensor]) -> Te
     return values.detach()
 
 
-def train_epoch(s: Settings, optimizer: torch.optim.Optimizer, epoch: int, steps: Iterable[Mapping[str, Tensor]], total: int) -> dict[str, float]:
+def train_epoch(
+    s: Settings, optimizer: torch.optim.Optimizer, epoch: int, steps: Iterable[Mapping[str, Tensor]], total: int
+) -> dict[str, float]:
     """Descend on each step's loss terms, and return their means."""
     set_rates(optimizer, s, epoch)
     started, history, checked = time.perf_counter(), [], 0

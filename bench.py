@@ -1,0 +1,312 @@
+"""Time our training steps beside plain ones (scripts/plain.py) at the papers' shapes. Nothing is downloaded.
+
+    python bench.py --json bench.json        # on two CPU cores: a quarter of an hour, and 14 GB for the plain step
+    python bench.py --only ssr2_cached       # one case, for profiling
+    python bench.py --scale                  # retrieval, selection and clustering at ImageNet-1K's size
+
+Each case runs in a process of its own, on the same random CLIP ViT-B/16, images and prompts. Our steps include reading the
+cache or decoding the images; the plain ones are handed their pixels.
+"""
+
+import argparse
+import multiprocessing
+import os
+import platform
+import random
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import clip
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+import data
+import files
+import rta
+import train_ssr2
+import train_vlc
+from backend import Backend, Images, choose_device
+from encoders import Block
+from launch import one_line_errors
+from scripts import plain, scale
+from settings import Settings, defaults
+from text import Prompts
+from training import Batch, make_optimizer
+
+K, WORDS = 102, 50_000
+SHAPES = {"ViT-B/16": (512, 224, 12, 768, 16, 77, 49408, 512, 8, 12), "tiny": (32, 32, 2, 64, 16, 77, 49408, 64, 1, 2)}
+CASES = ("ssr2_plain", "ssr2_cached", "ssr2_fresh", "ssr2_joined", "vlc_plain", "vlc_cached")
+
+
+class Setup(NamedTuple):
+    folder: Path
+    shape: str
+    batch_size: int
+    device: str
+    precision: str
+
+
+class Step(NamedTuple):
+    loss: Callable[[], Tensor]
+    optimizer: torch.optim.Optimizer
+    compared: list[Tensor]  # the trained matrices, in an order that both versions of a step share
+
+
+def backend_for(setup: Setup, method: str) -> Backend:
+    weights = str(setup.folder / "clip.pt")
+    s = replace(Settings(**defaults(method, "flowers", "paper")), image_encoder=weights, text_encoder=weights, jitter=0.0)
+    return Backend(replace(s, device=setup.device, precision=setup.precision, cache_dir=str(setup.folder / "cache")))
+
+
+def images_of(setup: Setup) -> Images:
+    """Half are labelled, as the sampler makes them."""
+    sources = [str(setup.folder / f"{i}.jpg") for i in range(setup.batch_size)]
+    labels = torch.randint(K // 2, (len(sources),), generator=torch.Generator().manual_seed(0))
+    return Images(
+        sources, [data.content_hash(source) for source in sources], labels.where(torch.arange(len(labels)) % 2 == 0, -1)
+    )
+
+
+def prepare(setup: Setup, fill: bool) -> None:
+    torch.manual_seed(0)
+    torch.save(clip.model.CLIP(*SHAPES[setup.shape]).state_dict(), setup.folder / "clip.pt")
+    for i, colours in enumerate(np.random.default_rng(0).integers(0, 256, (setup.batch_size, 24, 32, 3), dtype=np.uint8)):
+        Image.fromarray(colours).resize((500, 375)).save(setup.folder / f"{i}.jpg")
+    if fill:
+        backend = backend_for(setup, "ssr2")
+        backend.tokens(backend.image_tower(), images_of(setup), kept=1)
+
+
+def batch_of(setup: Setup, repeats: int = 1) -> Batch:
+    images = torch.arange(setup.batch_size).repeat(repeats)
+    second = torch.arange(2).repeat_interleave(len(images))
+    return Batch(torch.stack([images.repeat(2), second], 1), second + 1, images % 3 == 0)
+
+
+def prompt_rows(n: int) -> list[list[str]]:
+    """A base prompt, four tags and four attributes for each image. None repeats, and they average 8 tokens, as the lexicons do."""
+    rng = random.Random(0)
+    nouns = [noun for noun in dict.fromkeys(rta.wordnet("lemma").values()) if len(noun) < 18]
+    tags, subjects = iter(rng.sample(nouns, 4 * n)), iter(rng.sample(nouns, 4 * n))
+    looks = ["a long tail", "small white petals", "four wheels", "a round body", "dark wings", "a handle", "thick fur"]
+    return [
+        [
+            "A photo of a flower",
+            *(next(tags) for _ in range(4)),
+            *(f"{next(subjects)} which has {' and '.join(rng.sample(looks, 2))}" for _ in range(4)),
+        ]
+        for _ in range(n)
+    ]
+
+
+def new_layers(case: str, dim: int) -> tuple[Any, Tensor]:
+    """The plain steps' classifiers or attention layers, whose weights our steps copy, and VLC's word memory."""
+    torch.manual_seed(1)
+    if case.startswith("ssr2"):
+        layers: list[Any] = [nn.utils.parametrizations.weight_norm(nn.Linear(dim, K, bias=False)) for _ in range(2)]
+        for layer in layers:
+            nn.init.ones_(layer.parametrizations.weight.original0)
+    else:
+        layers = [nn.MultiheadAttention(dim, 8, batch_first=True) for _ in range(2)]
+    return nn.ModuleList(layers), F.normalize(torch.randn(WORDS, dim), dim=1)
+
+
+def taught_labels(labels: Tensor) -> Tensor:
+    return torch.where(labels < 0, torch.arange(len(labels)) % K, -1)
+
+
+def plain_step(setup: Setup, case: str) -> Step:
+    device, images, vlc = choose_device(setup.device), images_of(setup), case == "vlc_plain"
+    model = clip.model.CLIP(*SHAPES[setup.shape]).requires_grad_(False)
+    model.load_state_dict(torch.load(setup.folder / "clip.pt", weights_only=True))
+    layers, keys = (part.to(device) for part in new_layers(case, SHAPES[setup.shape][0]))
+    model.to(device)
+    blocks = [model.visual.transformer.resblocks[-1], model.transformer.resblocks[-1]][: 1 if vlc else 2]
+    projections = [] if vlc else [model.visual.proj, model.text_projection]
+    trained = [parameter.requires_grad_() for parameter in [*nn.ModuleList(blocks).parameters(), *projections]]
+    compared = [
+        matrix
+        for b in blocks
+        for matrix in (b.attn.in_proj_weight, b.attn.out_proj.weight, b.mlp.c_fc.weight, b.mlp.c_proj.weight)
+    ]
+    compared += projections + [layer.in_proj_weight if vlc else layer.parametrizations.weight.original1 for layer in layers]
+    batch, size = batch_of(setup, 2 if vlc else 1), model.visual.input_resolution
+    views = [data.seeded_view(images.sources[i], images.hashes[i], number, size) for i, number in batch.rows.tolist()]
+    pixels, labels = torch.from_numpy(np.stack(views)).to(device), images.labels[batch.images].to(device)
+    optimizer = torch.optim.SGD([*trained, *layers.parameters()], 1e-3, momentum=0.9 * vlc)
+    if vlc:
+        return Step(lambda: plain.vlc_loss(model, layers, pixels, keys, labels, batch.swap.to(device)), optimizer, compared)
+    rows, taught = prompt_rows(setup.batch_size), taught_labels(images.labels)[batch.images].to(device)
+    texts = [
+        [rta.seeded_typo(text, number) for text in rows[i]]
+        for i, number in zip(batch.images.tolist(), batch.typos.tolist(), strict=True)
+    ]
+    return Step(lambda: plain.ssr2_loss(model, layers, pixels, texts, labels, taught), optimizer, compared)
+
+
+def _matrices(block: Block) -> list[Tensor]:
+    return [layer.weight for layer in (block.q, block.k, block.v, block.out, block.fc1, block.fc2)]
+
+
+def ssr2_step(setup: Setup, case: str) -> Step:
+    backend, images, batch, fresh = backend_for(setup, "ssr2"), images_of(setup), batch_of(setup), case == "ssr2_fresh"
+    tower, encoder = backend.image_tower(), backend.text_encoder()
+    backend.keep = not fresh
+    views = backend.tokens(tower, images, kept=1)
+    views.stored = -1 if fresh else 1
+    rows = prompt_rows(setup.batch_size)
+    rows = [[rta.joined_sentence(row[0], row[1:4], row[5:7])] for row in rows] if case == "ssr2_joined" else rows
+    texts = [text for row in rows for text in row]
+    prompts = Prompts(encoder, texts, torch.arange(len(texts)).view(len(rows), -1), 4, kept=0 if fresh else 2)
+    model = train_ssr2.Model(backend.s, {"image": tower.tail, "text": encoder.tail}, K).to(backend.device)
+    heads = [head.weight for head in model.classifiers.values()]
+    for head, layer in zip(heads, new_layers(case, tower.tail.dim)[0], strict=True):
+        head.data.copy_(layer.parametrizations.weight.original1)
+    labels, taught = images.labels[batch.images], dict.fromkeys(model.tails, taught_labels(images.labels)[batch.images])
+
+    def loss() -> Tensor:
+        (tokens,) = views.stream([batch.rows])
+        z, logits = train_ssr2.forward(backend, model, prompts, batch, tokens)
+        return torch.stack(list(train_ssr2.loss_terms(backend.s, 29, z, logits, labels, taught).values())).sum()
+
+    compared = [
+        *_matrices(tower.tail.block),
+        *_matrices(encoder.tail.block),
+        tower.tail.projection,
+        encoder.tail.projection,
+        *heads,
+    ]
+    return Step(loss, make_optimizer(backend.s, model), compared)
+
+
+def vlc_step(setup: Setup, case: str) -> Step:
+    backend, images, batch = backend_for(setup, "vlc"), images_of(setup), batch_of(setup, 2)
+    tower = backend.image_tower()
+    views, (layers, keys) = backend.tokens(tower, images, kept=1), new_layers(case, tower.tail.dim)
+    model, keys = train_vlc.Model(backend.s, tower.tail, tower.tail.dim).to(backend.device), keys.to(backend.device)
+    compared = _matrices(tower.tail.block)
+    for ours, theirs in zip([model.image.attention, model.text.attention], layers, strict=True):
+        assert ours
+        compared += [ours.q.weight, ours.k.weight, ours.v.weight]
+        for matrix, values in zip(
+            [*compared[-3:], ours.out.weight], [*theirs.in_proj_weight.chunk(3), theirs.out_proj.weight], strict=True
+        ):
+            matrix.data.copy_(values)
+
+    def loss() -> Tensor:
+        (tokens,) = views.stream([batch.rows])
+        v, t = train_vlc.forward(backend, model, batch, tokens, keys, None)
+        return torch.stack(list(train_vlc.loss_terms(backend.s, v, t, images.labels[batch.images]).values())).sum()
+
+    return Step(loss, make_optimizer(backend.s, model), compared)
+
+
+def peak_megabytes(device: torch.device) -> float:
+    """On a CPU, of the whole process: the libraries and the loading of the weights count too."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def measure(setup: Setup, case: str) -> tuple[dict[str, float], np.ndarray]:
+    """Median seconds, and the first step's loss and gradient. A step of over ten seconds runs once; a shorter one is warmed up."""
+    step = (plain_step if case.endswith("plain") else vlc_step if case.startswith("vlc") else ssr2_step)(setup, case)
+    device, times = choose_device(setup.device), list[list[float]]()
+
+    def now() -> float:
+        if device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter()
+
+    while not times or (len(times) < 12 and (times[0][2] < 10 or device.type != "cpu")):
+        start = now()
+        step.optimizer.zero_grad()
+        loss = step.loss()
+        middle = now()
+        loss.backward()
+        end = now()
+        step.optimizer.step()
+        times.append([middle - start, end - middle, now() - start])
+        if len(times) == 1:
+            value, gradient = (
+                loss.item(),
+                torch.cat([matrix.grad.flatten() for matrix in step.compared if matrix.grad is not None]).cpu(),
+            )
+    medians = (statistics.median(column) for column in zip(*(times[2:] or times), strict=True))
+    figures = dict(zip(("forward_s", "backward_s", "step_s"), medians, strict=True))
+    return figures | {"peak_mb": peak_megabytes(device), "loss": value}, gradient.numpy()
+
+
+def measure_scale(n: int) -> dict[str, float]:
+    return scale.phases(n) | {"peak_mb": peak_megabytes(torch.device("cpu"))}
+
+
+def apart(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def compare(setup: Setup, cases: Iterable[str]) -> dict[str, Any]:
+    steps, gradients, ratios = {}, {}, {}
+    for case in cases:
+        steps[case], gradients[case] = apart(measure, setup, case)
+        figures, reference = steps[case], case.split("_")[0] + "_plain"
+        if reference in steps and case not in (reference, "ssr2_joined"):
+            ratios[case] = steps[reference]["step_s"] / figures["step_s"]
+            figures["memory_share"] = figures["peak_mb"] / steps[reference]["peak_mb"]
+            figures["loss_difference"] = abs(figures["loss"] - steps[reference]["loss"])
+            figures["gradient_difference"] = float(np.abs(gradients[case] - gradients[reference]).max())
+            figures["largest_gradient"] = float(np.abs(gradients[reference]).max())
+        speed = f"{ratios[case]:.1f}×" if case in ratios else ""
+        print(f"{case:12}{speed:>8}  " + "  ".join(f"{name} {value:.4g}" for name, value in figures.items()), flush=True)
+    return ratios | {"steps": steps}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument(
+        "--scale", nargs="?", type=int, const=1_281_167, metavar="N", help="instead, time the phases that grow with N"
+    )
+    parser.add_argument("--device", default="auto")
+    parser.add_argument(
+        "--precision", choices=("auto", "fp32", "bf16"), default="auto", help="of our steps; the plain ones are fp32"
+    )
+    parser.add_argument("--batch-size", type=int, default=128, help="SSR²'s; VLC's is twice this")
+    parser.add_argument("--shape", choices=SHAPES, default="ViT-B/16", help="tiny only checks that the steps agree")
+    args = parser.parse_args(argv)
+    with one_line_errors(), tempfile.TemporaryDirectory() as folder:
+        setup = Setup(Path(folder), args.shape, args.batch_size, args.device, args.precision)
+        backend = backend_for(setup, "ssr2")
+        hardware = (
+            torch.cuda.get_device_name(backend.device)
+            if backend.device.type == "cuda"
+            else f"{os.cpu_count()} {platform.machine()} cores"
+        )
+        result: dict[str, Any] = {"hardware": hardware, "precision": backend.precision, "torch": torch.__version__}
+        print(", ".join(result.values()))
+        if args.scale:
+            for n in (args.scale // 10, args.scale):
+                result[str(n)] = apart(measure_scale, n)
+                print(f"N = {n:,}  " + "  ".join(f"{name} {value:.1f}" for name, value in result[str(n)].items()), flush=True)
+        else:
+            apart(prepare, setup, any(case.endswith(("cached", "joined")) for case in args.only))
+            result |= compare(setup, [case for case in CASES if case in args.only])
+        if args.json:
+            files.write_json(args.json, result)
+
+
+if __name__ == "__main__":
+    main()
