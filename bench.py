@@ -44,7 +44,7 @@ from settings import Settings, defaults
 from text import Prompts
 from training import Batch, make_optimizer
 
-K, WORDS = 102, 50_000
+K, WORDS, REPEATS = 102, 50_000, 12
 SHAPES = {"ViT-B/16": (512, 224, 12, 768, 16, 77, 49408, 512, 8, 12), "tiny": (32, 32, 2, 64, 16, 77, 49408, 64, 1, 2)}
 CASES = ("ssr2_plain", "ssr2_cached", "ssr2_fresh", "ssr2_joined", "vlc_plain", "vlc_cached")
 
@@ -128,8 +128,7 @@ def taught_labels(labels: Tensor) -> Tensor:
 
 def plain_step(setup: Setup, case: str) -> Step:
     device, images, vlc = choose_device(setup.device), images_of(setup), case == "vlc_plain"
-    model = clip.model.CLIP(*SHAPES[setup.shape]).requires_grad_(False)
-    model.load_state_dict(torch.load(setup.folder / "clip.pt", weights_only=True))
+    model = clip.model.build_model(torch.load(setup.folder / "clip.pt", weights_only=True)).float().requires_grad_(False)
     layers, keys = (part.to(device) for part in new_layers(case, SHAPES[setup.shape][0]))
     model.to(device)
     blocks = [model.visual.transformer.resblocks[-1], model.transformer.resblocks[-1]][: 1 if vlc else 2]
@@ -229,7 +228,7 @@ def measure(setup: Setup, case: str) -> tuple[dict[str, float], np.ndarray]:
             torch.accelerator.synchronize()
         return time.perf_counter()
 
-    while not times or (len(times) < 12 and (times[0][2] < 10 or device.type != "cpu")):
+    while not times or (len(times) < REPEATS and (times[0][2] < 10 or device.type != "cpu")):
         start = now()
         step.optimizer.zero_grad()
         loss = step.loss()

@@ -72,7 +72,7 @@ def read_labels(file: Path) -> dict[str, str]:
     if first is None:
         raise DataError(f"--labelled {file} names no image with a label: write rows of path,label")
     path_column = next(i for i, cell in enumerate(rows[first]) if _is_image(cell))
-    header = next(([cell.lower() for cell in row] for row in reversed(rows[:first]) if any(row)), [])
+    header = next(([cell.lower() for cell in row] for row in reversed(rows[:first]) if sum(map(bool, row)) > 1), [])
     named = [header.index(word) for word in ("label", "class", "name") if word in header and header.index(word) != path_column]
     others = named[:1] or sorted({i for row in rows[first:] for i, cell in enumerate(row) if cell} - {path_column})
     if len(others) != 1:
@@ -81,6 +81,8 @@ def read_labels(file: Path) -> dict[str, str]:
         )
     labels: dict[str, str] = {}
     for number, row in enumerate(rows[first:], first + 1):
+        if any(header) and any(row[len(header) :]):
+            raise DataError(f"--labelled {file}, row {number}: more cells than the header has; quote cells that hold commas")
         path, label = (row[i] if i < len(row) else "" for i in (path_column, others[0]))
         if path and label and [cell.lower() for cell in row] != header:
             path = os.path.abspath(file.parent / os.path.expanduser(path))

@@ -93,6 +93,8 @@ class Run:
                 self.lock.acquire(blocking=False)
             except Timeout as error:
                 raise RunError(f"another process is training in {self.folder}: wait for it, or give another --out") from error
+            for leftover in self.folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):  # of a write that a kill cut short
+                leftover.unlink()
         file = self.folder / "config.json"
         self.stored = parallel.on_first(lambda: read_json(file) if file.exists() else {})
         self.finished = parallel.on_first((self.folder / "results.json").exists)

@@ -91,13 +91,17 @@ def forward(backend: Backend, model: Model, prompts: Prompts | None, batch: Batc
     return {"image": model.head(h["image"])} if model.head else z, logits
 
 
+def teachers(epoch: int) -> dict[str, str]:
+    """Each student's teacher."""
+    return {} if epoch < WARM_UP else {"image": "text"} if epoch < MUTUAL else {"image": "text", "text": "image"}
+
+
 def coteaching_labels(model: Model, z: Modal, labels: Tensor, k: int, epoch: int) -> Modal:
     """What each modality is taught (N,): the other's most confident unlabelled images of each class."""
     taught, loose = {}, labels < 0
-    for student, teacher, start in [("image", "text", WARM_UP), ("text", "image", MUTUAL)]:
-        if epoch >= start:
-            chosen = losses.select_confident(model.logits(teacher, z[teacher][loose]), int(0.6 * int(loose.sum()) / k))
-            taught[student] = torch.full_like(labels, -1).masked_scatter(loose, chosen.cpu())
+    for student, teacher in teachers(epoch).items():
+        chosen = losses.select_confident(model.logits(teacher, z[teacher][loose]), int(0.6 * int(loose.sum()) / k))
+        taught[student] = torch.full_like(labels, -1).masked_scatter(loose, chosen.cpu())
     return taught
 
 

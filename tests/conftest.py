@@ -1,0 +1,74 @@
+"""Small random checkpoints, saved and loaded as a user's files would be, and photos that they can tell apart."""
+
+import string
+
+import clip
+import hypothesis
+import pytest
+import torch
+import transformers
+from helpers import Trainer, paint_classes
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+hypothesis.settings.load_profile("seeded")
+
+LAYERS = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 64}
+
+
+def roughen(model):
+    """Fresh models have unit gains and zero biases, which would hide a mistake in folding them."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    return model
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("weights")
+    torch.manual_seed(0)
+    torch.save(roughen(clip.model.CLIP(32, 32, 2, 128, 8, 77, 49408, 128, 2, 2)).half().state_dict(), folder / "clip.pt")
+
+    letters = [*string.ascii_lowercase, *(f"{c}</w>" for c in string.ascii_lowercase), "<|startoftext|>", "<|endoftext|>"]
+    transformers.CLIPTokenizer(vocab={c: i for i, c in enumerate(letters)}, merges=[]).save_pretrained(folder / "hub-clip")
+    text = LAYERS | {"vocab_size": 54, "bos_token_id": 52, "eos_token_id": 53}
+    vision = LAYERS | {"image_size": 32, "patch_size": 8}
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase, *(f"##{c}" for c in string.ascii_lowercase)]
+    transformers.BertTokenizer(vocab={c: i for i, c in enumerate(pieces)}).save_pretrained(folder / "bert")
+    names = dict(enumerate(["red fox", "green frog", "blue jay", "lemon", "orchid", "iceberg"]))
+    resnet = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], id2label=names)
+    models = {
+        "hub-clip": transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=24)),
+        "dinov2": transformers.Dinov2Model(transformers.Dinov2Config(**LAYERS, image_size=56, patch_size=14)),
+        "dino": transformers.ViTModel(transformers.ViTConfig(**vision)),
+        "bert": transformers.BertModel(transformers.BertConfig(**LAYERS, vocab_size=len(pieces))),
+        "resnet": transformers.ResNetForImageClassification(resnet),
+    }
+    for name, model in models.items():
+        roughen(model).save_pretrained(folder / name)
+
+    nouns = "fox frog jay lemon orchid iceberg kettle violin harbour meadow candle ladder class4 class5".split()
+    (folder / "tags.csv").write_text("".join(f"a photo of a {noun}\n" for noun in nouns))
+    (folder / "attributes.csv").write_text("".join(f'"{noun}, which has a smooth and shiny surface"\n' for noun in nouns))
+    (folder / "captions.tsv").write_text("".join(f"https://example.org/{noun}.jpg\tThe {noun} at dawn\n" for noun in nouns))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """Six separable classes, with eight images each in train/ and four in test/."""
+    root = tmp_path_factory.mktemp("colours")
+    paint_classes(root / "train", 6, 8)
+    paint_classes(root / "test", 6, 4, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def shared_trainer(weights, colours, tmp_path_factory):
+    return Trainer(weights, colours, tmp_path_factory.mktemp("runs"))
+
+
+@pytest.fixture
+def train(weights, colours, tmp_path):
+    return Trainer(weights, colours, tmp_path)

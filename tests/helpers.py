@@ -1,0 +1,100 @@
+import csv
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import run
+import train_ssr2
+import train_vlc
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+COLOURS = [(230, 30, 30), (30, 230, 30), (30, 30, 230), (230, 230, 30), (230, 30, 230), (30, 230, 230)]
+both_scripts = pytest.mark.parametrize("script", ["ssr2", "vlc"])
+
+
+def paint(file, colour, rng):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.array(COLOURS[colour % 6]) + rng.normal(0, 4, 3) + rng.normal(0, 8, (40, 48, 3))
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file)
+    return file
+
+
+def paint_classes(root, classes, each, seed=0):
+    rng = np.random.default_rng(seed)
+    return [paint(root / f"class{c}" / f"{i}.png", c, rng) for c in range(classes) for i in range(each)]
+
+
+def unit(*shape, seed=0, dtype=torch.float64):
+    return torch.nn.functional.normalize(torch.randn(*shape, dtype=dtype, generator=torch.Generator().manual_seed(seed)), dim=-1)
+
+
+def blobs(classes, each, old, spread=0.05, dim=32, seed=0):
+    """Unit rows, their classes, and labels on every other row of the old classes."""
+    truth = torch.arange(classes).repeat_interleave(each)
+    x = unit(classes, dim, seed=seed)[truth] + spread * dim**0.5 * unit(len(truth), dim, seed=seed + 1)
+    return (
+        torch.nn.functional.normalize(x, dim=1).float(),
+        truth,
+        truth.where((truth < old) & (torch.arange(len(truth)) % 2 == 0), -1),
+    )
+
+
+def read_csv(file):
+    with open(file, encoding="utf-8", newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+def refusal(call, *args, **kwargs):
+    """The one line with which a command ends."""
+    with pytest.raises(SystemExit) as caught:
+        call(*args, **kwargs)
+    assert isinstance(caught.value.code, str) and "\n" not in caught.value.code
+    return caught.value.code
+
+
+class Finished:
+    def __init__(self, folder):
+        self.folder = folder
+        self.results = json.loads((folder / "results.json").read_text())
+        self.predictions = read_csv(folder / "predictions.csv")
+        self.log = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+        self.tensors = run.load(folder / run.CHECKPOINT)[0]
+
+    def same_weights(self, other):
+        return self.tensors.keys() == other.tensors.keys() and all(
+            torch.equal(x, other.tensors[n]) for n, x in self.tensors.items()
+        )
+
+
+class Trainer:
+    """Runs a training script's `main` on the small checkpoints. Flags given to a call override its own."""
+
+    def __init__(self, weights, colours, folder):
+        self.weights, self.colours, self.folder, self.count = weights, colours, folder, itertools.count()
+
+    def flags(self, script, *flags, out, data=None, small=False):
+        w = self.weights
+        encoders = (
+            ["dinov2", "bert", "resnet"] if small else ["clip.pt", "clip.pt", "hub-clip" if script == "ssr2" else "clip.pt"]
+        )
+        own = ["--dataset", "folder", "--data-root", self.colours, "--known-classes", 3] if data is None else list(data)
+        own += ["--image-encoder", w / encoders[0], "--text-encoder", w / encoders[1], "--retriever", w / encoders[2]]
+        own += ["--preset", "small", "--image-size", 28] if small else []
+        own += (
+            ["--tags", w / "tags.csv", "--attributes", w / "attributes.csv"]
+            if script == "ssr2"
+            else ["--captions", w / "captions.tsv"]
+        )
+        own += ["--epochs", 2, "--batch-size", 24, "--device", "cpu", "--precision", "fp32", "--cache-dir", self.folder / "cache"]
+        return [str(part) for part in [*own, "--out", out, *flags]]
+
+    def __call__(self, script, *flags, out=None, **options):
+        out = out or self.folder / f"run{next(self.count)}"
+        (train_ssr2 if script == "ssr2" else train_vlc).main(self.flags(script, *flags, out=out, **options))
+        return Finished(out)

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+import torch
+from helpers import blobs, unit
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import linear_sum_assignment
+from sklearn.cluster import AgglomerativeClustering
+from sklearn.metrics import adjusted_rand_score, silhouette_score
+
+import adaptive
+import cluster
+from eval import cluster_accuracy
+
+
+@given(st.integers(4, 60), st.integers(1, 8), st.integers(0, 1000))
+def test_repaired_matches_equal_fresh_hungarian_ones(n, classes, seed):
+    tree, labels = cluster.WardTree(unit(n, 3, seed=seed)), np.random.default_rng(seed).integers(-1, classes, n)
+    scores, bounds = zip(*cluster.cut_scores(tree, labels, n), strict=True)
+    for k in range(1, n + 1):
+        counts = np.zeros((k, classes))
+        np.add.at(counts, (tree.cut(k).numpy()[labels >= 0], labels[labels >= 0]), 1)
+        assert scores[k - 1] == counts[linear_sum_assignment(counts, maximize=True)].sum()
+        assert bounds[k - 1] >= max(scores[k - 1 :])
+
+
+@given(st.integers(2, 12), st.integers(0, 1000))
+def test_ward_and_silhouette_match_scikit_learn(k, seed):
+    x = unit(40, 5, seed=seed)
+    ours = cluster.ward(x, k)[0]
+    assert adjusted_rand_score(ours, AgglomerativeClustering(k).fit_predict(x)) == 1
+    assert cluster.silhouette(x, ours, k) == pytest.approx(silhouette_score(x, ours, metric="cosine"))
+
+
+@pytest.mark.parametrize("limit", [cluster.SAMPLE, 80])
+def test_k_of_eight_blobs_with_four_labelled(limit):
+    x, _, labels = blobs(8, 20, 4)
+    assert cluster.estimate_k(x, labels, limit=limit).k == 8
+
+
+def test_k_when_no_class_is_new():
+    x, _, labels = blobs(5, 20, 5)
+    assert cluster.estimate_k(x, labels).k == 5
+
+
+def test_semi_supervised_kmeans_keeps_labels_even_wrong_ones(monkeypatch):
+    monkeypatch.setattr(cluster, "SAMPLE", 300)  # so that the path for large sets runs
+    x, truth, labels = blobs(10, 60, 5)
+    labels[0] = 4
+    clusters = cluster.kmeans(x, 10, labels)[0]
+    assert torch.equal(clusters[labels >= 0], labels[labels >= 0])
+    assert cluster_accuracy(truth[1:], clusters[1:], truth[1:] < 5)[0] == 100
+    with pytest.raises(ValueError, match="below the 5 labelled classes"):
+        cluster.kmeans(x, 4, labels)
+
+
+def test_whitening_beats_kmeans_where_classes_share_a_nuisance():
+    x, truth, labels = blobs(12, 60, 8)
+    x = torch.nn.functional.normalize(x + 1.2 * unit(len(x), 3, seed=5).float() @ unit(3, 32, seed=6).float(), dim=1)
+    fitted = adaptive.cluster(x, labels, 12, adaptive.Ingredients(smooth=False), 0)
+    ours, theirs = (cluster_accuracy(truth, c, truth < 8)[0] for c in (fitted.clusters, cluster.kmeans(x, 12, labels)[0]))
+    assert ours > theirs + 5
+    assert torch.equal(fitted.place(x)[0][labels < 0], fitted.clusters[labels < 0])
+
+
+def test_the_rehearsal_does_not_balance_uneven_classes():
+    x, truth, labels = blobs(10, 100, 6)
+    keep = torch.arange(len(x)) % 100 < torch.where(truth % 2 == 0, 100, 10)
+    assert not adaptive.choose(x[keep], labels[keep], 10, 0, {}).balance
+
+
+@given(st.integers(0, 200), st.integers(0, 200))
+def test_trust_grows_with_the_text_s_accuracy(image, text):
+    def trust(a, b):
+        return adaptive.text_trust(torch.arange(201) < a, torch.arange(201) < b)
+
+    assert 0 < trust(image, text) < trust(image, text + 1) < 1
+    assert trust(image, image) < 0.5
+
+
+def test_holding_out_leaves_every_class_a_label():
+    labels = torch.tensor([0, 1, 1, -1, *[2] * 10])
+    assert labels[adaptive.hold_out(labels, 0)].tolist() == [2, 2]

@@ -1,0 +1,132 @@
+import csv
+import json
+import math
+import os
+import subprocess
+
+import numpy as np
+import pytest
+from helpers import ROOT, blobs, refusal
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from sklearn.metrics import calinski_harabasz_score
+from sklearn.neighbors import kneighbors_graph
+
+import eval as tables
+import figures
+import results
+import settings
+from eval import cluster_accuracy
+
+
+def test_one_match_serves_old_and_new():
+    assert cluster_accuracy([0, 0, 0, 1, 1], [7] * 5, [1, 1, 1, 0, 0]) == (60, 100, 0)
+
+
+def test_more_and_fewer_clusters_than_classes():
+    assert cluster_accuracy([0, 0, 1, 1], [0, 1, 2, 3], [1, 1, 0, 0])[0] == 50
+    overall, _, new = cluster_accuracy([0, 5, 9, 9], [40, 40, 2, 2], [True] * 4)
+    assert overall == 75 and math.isnan(new)
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1), st.permutations(range(5)))
+def test_accuracy_ignores_how_clusters_are_numbered(pairs, renumbering):
+    labels, clusters = np.array(pairs).T
+    assert (
+        cluster_accuracy(labels, np.array(renumbering)[clusters], labels < 2)[0]
+        == cluster_accuracy(labels, clusters, labels < 2)[0]
+    )
+    assert cluster_accuracy(labels, np.array(renumbering)[labels], labels < 2)[0] == 100
+
+
+def test_embedding_measures_match_scikit_learn():
+    x, truth, _ = (part.numpy() for part in blobs(5, 20, 0, spread=0.3))
+    rows, columns = kneighbors_graph(x, 10, metric="cosine").nonzero()
+    assert tables.consistency(x, truth) == pytest.approx((truth[rows] == truth[columns]).mean())
+    assert tables.variance_ratio(x, truth) == pytest.approx(calinski_harabasz_score(x, truth) * 4 / 95, rel=1e-4)
+
+
+def test_predictions_on_labelled_images_are_not_scored(train, monkeypatch):
+    honest, finish = train("ssr2", small=True).results, results.finish
+
+    def spoil(run, split, n_labelled, outcome, skipped):
+        outcome.clusters[split.labels >= 0] = 5
+        finish(run, split, n_labelled, outcome, skipped)
+
+    monkeypatch.setattr(results, "finish", spoil)
+    assert train("ssr2", small=True).results["all"] == honest["all"]
+
+
+def stored(folder, flags, score):
+    s = settings.parse("ssr2", flags.split())
+    result = {"format": 1, "settings": s.identity(), "changes": s.changes(), "seed": s.seed, "data": "", "weights": {}}
+    folder.mkdir()
+    (folder / "results.json").write_text(json.dumps(result | {"all": score, "n_unlabelled": 30, "scored_on": "x"}))
+    return str(folder)
+
+
+def test_tables_average_seeds_only_and_name_unfinished_runs(tmp_path, capsys):
+    runs = [
+        ("--seed 0", 70.0),
+        ("--seed 1", 72.0),
+        ("--seed 1", 72.0),
+        ("--seed 2 --alignment clip", 10.0),
+        ("--base-prompt a_b&c", 5.0),
+    ]
+    folders = [stored(tmp_path / str(i), f"--dataset cub {flags}", score) for i, (flags, score) in enumerate(runs)]
+    (tmp_path / "going").mkdir()
+
+    def show(style):
+        tables.main([*folders, str(tmp_path / "going"), "--columns", "all", "--format", style])
+        return capsys.readouterr()
+
+    out, err = show("csv")
+    head, main, ablation, _ = csv.reader(out.splitlines())
+    assert head[-1].startswith("published") and "unfinished" in err and "going" in err and "repeat of seed 1" in err
+    assert main[3:] == ["0 1", "30", "71.0 ± 1.4", "78.3 ± 0.8 / 78.5 ± 1.2 / 78.2 ± 0.9 (SSR² A.6)"]
+    assert ablation[2:] == ["'--alignment clip", "2", "30", "10.0", "77.2 (SSR² B.9)"]
+    assert "| 71.0 ± 1.4 |" in show("markdown").out and "71.0 ± 1.4" in show("text").out
+    assert r"71.0 $\pm$ 1.4" in show("latex").out and r"a\_b\&c" in show("latex").out
+    assert "finished run" in refusal(tables.main, [str(tmp_path / "going")])
+
+
+def test_every_published_row_of_our_methods_is_reached_by_its_flags():
+    for row in tables.published_rows():
+        for script in (script for script, methods in settings.METHODS.items() if row["method"] in methods):
+            s = settings.parse(script, ["--dataset", row["dataset"], "--method", row["method"], *row["flags"].split()])
+            assert tables.published({"settings": s.identity(), "changes": s.changes()}).startswith(row["all"]), row
+
+
+def test_figures(shared_trainer, tmp_path):
+    ssr2 = [str(shared_trainer("ssr2", "--curves", "--eps", eps).folder) for eps in (0.2, 0.5)]
+    vlc = [str(shared_trainer("vlc").folder)]
+    runs = tables.read_runs(map(type(tmp_path), ssr2))
+    assert figures.sweep(runs, "eps", ["all"]).axes[0].lines[0].get_xydata().tolist() == [
+        [0.2, runs[0]["all"]],
+        [0.5, runs[1]["all"]],
+    ]
+    assert figures.curves(runs, ["all"]).axes[0].lines[0].get_xydata()[-1].tolist() == [2, runs[0]["all"]]
+    for kind, folders in {"sweep": ssr2, "curves": ssr2, "tsne": ssr2, "k": vlc, "words": vlc}.items():
+        figures.main([kind, *folders, "--out", str(tmp_path / f"{kind}.png")])
+        assert len(Image.open(tmp_path / f"{kind}.png").getcolors(10**6)) > 50
+    assert "--curves" in refusal(figures.main, ["curves", *vlc, "--out", str(tmp_path / "x.png")])
+
+
+def test_the_experiment_script_loops_and_skips_finished_runs(tmp_path):
+    recorder = tmp_path / "python"
+    recorder.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n')
+    recorder.chmod(0o755)
+    stored(tmp_path / "cub-ssr2-seed0", "--dataset cub", 1.0)
+    script = ROOT / "scripts/experiments.sh"
+    names = subprocess.run([script], capture_output=True, text=True).stderr.split(":")[-1].split()
+    for name in names:
+        subprocess.run(
+            [script, name, "--epochs", "3"], env=os.environ | {"PYTHON": str(recorder), "RUNS": str(tmp_path)}, check=True
+        )
+    calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
+    parsed = [settings.parse(call[0].split("train_")[-1][:-3], call[1:]) for call in calls if "/train_" in call[0]]
+    by_folder = {s.out: s for s in parsed}
+    assert all(s == by_folder[s.out] and s.epochs == 3 for s in parsed)
+    assert str(tmp_path / "cub-ssr2-seed1") in by_folder and str(tmp_path / "cub-ssr2-seed0") not in by_folder
+    assert len(names) == sum(call[0].endswith("eval.py") for call in calls) > 10

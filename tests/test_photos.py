@@ -1,0 +1,211 @@
+"""A person's own folders, from training to the report, the export and predict.py."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, both_scripts, paint, paint_classes, read_csv, refusal, unit
+from hypothesis import given
+from hypothesis import strategies as st
+
+import files
+import photos
+import predict
+import report
+from data import DataError, Split
+
+NAMES = ["=1+1", "<b>x", "crème, brûlée"]
+
+
+def own(root):
+    return ["--labelled", root / "sorted", "--unlabelled", root / "inbox"]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """Known classes of 1, 4 and 12 photos, and an inbox that has two new classes too."""
+    root, rng = tmp_path_factory.mktemp("home"), np.random.default_rng(0)
+    for c, (name, count) in enumerate(zip(NAMES, [1, 4, 12], strict=True)):
+        for i in range(count):
+            paint(root / "sorted" / name / f"2024/{i}.JPG", c, rng)
+    for c in range(5):
+        for i, suffix in enumerate([".png", ".webp", ".JPG", ".tiff", ".bmp"]):
+            paint(root / f"inbox/été {c}, <i>/IMG {i % 2}{suffix}", c, rng)
+    for name in ["inbox/.DS_Store", "inbox/._IMG.JPG", "sorted/.DS_Store", "inbox/notes.txt", "inbox/broken.jpg"]:
+        (root / name).write_text("junk")
+    (root / "inbox/gone.jpg").symlink_to(root / "nowhere")
+    (root / "words.txt").write_text("../../escape\n@home\n")
+    return root
+
+
+@pytest.fixture(scope="module", params=["ssr2", "vlc"])
+def sorted_home(request, home, shared_trainer):
+    flags = "--vocabulary", home / "words.txt", "--export", home / f"export-{request.param}"
+    return shared_trainer(request.param, *flags, data=own(home), small=True)
+
+
+def test_discovery_in_untidy_folders(sorted_home):
+    result, rows = sorted_home.results, sorted_home.predictions
+    assert (result["k"], result["all"], result["baseline"]["all"], result["n_labelled"], len(rows)) == (5, None, None, 17, 25)
+    groups = {(Path(row["path"]).parent.name, row["name"], row["known"]) for row in rows}
+    assert len(groups) == len({name for _, name, _ in groups}) == 5
+    assert {name for _, name, known in groups if known == "true"} == {"'=1+1", *NAMES[1:]}
+    assert all(name.startswith(("../../escape", "'@home")) for _, name, known in groups if known == "false")
+    skipped = {Path(row["path"]).name: row["reason"] for row in read_csv(sorted_home.folder / "skipped.csv")}
+    assert skipped == {"broken.jpg": "unreadable (not an image); replace it", "gone.jpg": "no such file"}
+
+
+def test_the_export_stays_in_its_folder_and_can_be_given_back(sorted_home, home, tmp_path):
+    export = home / f"export-{sorted_home.results['settings']['method']}"
+    links = list(export.glob("*/*"))
+    assert len(links) == 17 + 25 and all(link.is_symlink() and link.exists() for link in links)
+    assert not list(home.parent.glob("escape*"))
+    split = photos.load(export, home / "inbox", tmp_path)[0]
+    assert len(split.old_classes) == 5 and set(NAMES) < set(split.old_classes) and (split.labels >= 0).sum() == 42
+
+
+def test_an_export_never_overwrites(train, home, tmp_path):
+    before = {file: file.read_bytes() for file in home.glob("[si]*/**/*") if file.is_file()}
+    out = train("ssr2", data=own(home), small=True).folder
+    flags = "--export", tmp_path / "copies", "--export-as", "copy"
+    train("ssr2", *flags, data=own(home), out=out, small=True)
+    corrected = next((tmp_path / "copies").glob("*/*"))
+    assert not corrected.is_symlink() and corrected.read_bytes() in before.values()
+    corrected.unlink()
+    train("ssr2", *flags, data=own(home), out=out, small=True)
+    assert not corrected.exists()
+    assert "not empty" in refusal(train, "ssr2", "--export", home / "sorted", data=own(home))
+    assert before == {file: file.read_bytes() for file in home.glob("[si]*/**/*") if file.is_file()}
+
+
+def test_predict_in_a_new_process_from_a_moved_folder(sorted_home, home, tmp_path):
+    moved = shutil.copytree(sorted_home.folder, tmp_path / "moved")
+    command = [
+        sys.executable,
+        ROOT / "predict.py",
+        moved,
+        home / "inbox",
+        "--out",
+        "again.csv",
+        "--cache-dir",
+        "empty",
+        "--device",
+        "cpu",
+    ]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    for again, row in zip(read_csv(tmp_path / "again.csv"), sorted_home.predictions, strict=True):
+        assert again | {"confidence": float(again["confidence"])} == row | {
+            "confidence": pytest.approx(float(row["confidence"]), abs=1e-3)
+        }
+
+
+@both_scripts
+def test_predict_one_image_with_the_paper_recipe(script, train, weights, tmp_path):
+    finished, out = train(script), tmp_path / "one.csv"
+    row = finished.predictions[7]
+    flags = [str(finished.folder), row["path"], "--out", str(out), "--cache-dir", str(tmp_path / "empty"), "--device", "cpu"]
+    predict.main(flags)
+    assert [(x["path"], x["name"]) for x in read_csv(out)] == [(row["path"], row["name"])]
+    assert "not what this run was trained with" in refusal(predict.main, [*flags, "--image-encoder", str(weights / "dino")])
+    assert "not a finished run" in refusal(predict.main, [str(tmp_path), *flags[1:]])
+
+
+@both_scripts
+@pytest.mark.parametrize(("classes", "each", "loose"), [(3, 4, 4), (1, 1, 1), (2, 1, 3)])
+def test_tiny_pools_with_no_new_class(script, classes, each, loose, train, tmp_path):
+    paint_classes(tmp_path / "sorted", classes, each)
+    paint_classes(tmp_path / "inbox", classes, loose, seed=1)
+    finished = train(script, data=own(tmp_path), small=True)
+    assert finished.results["k"] == classes and all(f"/{row['name']}/" in row["path"] for row in finished.predictions)
+
+
+@pytest.mark.parametrize(("labelled", "unlabelled"), [("all/sorted", "all"), ("all", "all/inbox")])
+def test_one_folder_inside_the_other(labelled, unlabelled, tmp_path):
+    paint_classes(tmp_path / labelled, 2, 3)
+    paint_classes(tmp_path / unlabelled / "loose", 1, 4)
+    split = photos.load(tmp_path / labelled, tmp_path / unlabelled, tmp_path / "cache")[0]
+    assert split.old_classes == ["class0", "class1"] and split.labels.tolist() == [0, 0, 0, 1, 1, 1, -1, -1, -1, -1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'path,label\n"a, b.jpg",\'=1+1\nsub/c.PNG,café\n',
+        "\ufeffa, b.jpg;=1+1\r\n\r\nsub/c.PNG; cafe\u0301 \r\nd.jpg;\r\n",
+        "My photos\nLabel\tFile\n=1+1\ta, b.jpg\ncafé\tsub/c.PNG",
+        'path,cluster,name,known,confidence\n"a, b.jpg",0,\'=1+1,true,0.9\nsub/c.PNG,1,café,false,0.8\n',
+    ],
+)
+def test_a_csv_as_people_save_it(text, tmp_path):
+    (tmp_path / "labels.csv").write_bytes(text.encode())
+    assert photos.read_labels(tmp_path / "labels.csv") == {
+        str(tmp_path / "a, b.jpg"): "=1+1",
+        str(tmp_path / "sub/c.PNG"): "café",
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "cure"),
+    [
+        (b"a.jpg,caf\xe9", "UTF-8"),
+        (b"a.jpg,x\na.jpg,y", "keep one label"),
+        (b"a.jpg,x,y", "header"),
+        (b"path,label\na.jpg,x, y", "quote"),
+        (b"", "path,label"),
+    ],
+)
+def test_an_ambiguous_csv_is_refused(content, cure, tmp_path):
+    (tmp_path / "labels.csv").write_bytes(content)
+    with pytest.raises(DataError, match=cure):
+        photos.read_labels(tmp_path / "labels.csv")
+
+
+def test_a_csv_gives_the_folder_s_split(home, tmp_path):
+    folder = photos.load(home / "sorted", home / "inbox", tmp_path)[0]
+    rows = [(path, folder.old_classes[label]) for path, label in zip(folder.paths, folder.labels, strict=True) if label >= 0]
+    files.write_csv(tmp_path / "labels.csv", ("path", "label"), reversed(rows))
+    listed = photos.load(tmp_path / "labels.csv", home / "inbox", tmp_path)[0]
+    assert (listed.paths, listed.labels.tolist(), listed.old_classes) == (
+        folder.paths,
+        folder.labels.tolist(),
+        folder.old_classes,
+    )
+
+
+@given(st.text("='+-@\tab"))
+def test_escaped_cells_are_never_formulas_and_come_back(cell):
+    assert not files.escape(cell).startswith(tuple("=+-@\t")) and files.unescape(files.escape(cell)) == cell
+
+
+def in_browser(page, tmp_path):
+    """The page's DOM as Chromium built it."""
+    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not browser:
+        pytest.skip("needs Chromium on the PATH")
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    sandbox = ["--no-sandbox"] if os.geteuid() == 0 else []
+    command = [browser, *flags.split(), *sandbox, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", page.as_uri()]
+    return subprocess.run(command, capture_output=True, check=True, text=True, timeout=120).stdout
+
+
+def test_the_report_in_a_browser(sorted_home, tmp_path):
+    dom = in_browser(sorted_home.folder / "report.html", tmp_path)
+    assert re.findall(r'<article id="c\d+" class="(\w+)"', dom) == ["new"] * 2 + ["known"] * 3
+    assert "<h3>&lt;b&gt;x</h3>" in dom and "<h3>=1+1</h3>" in dom and "broken.jpg" in dom
+    assert dom.count('<img src="data:image/jpeg') == dom.count("<circle cx") - dom.count("<polyline") == 25
+    assert "<polyline" in dom and "http" not in dom.replace("http-equiv", "") and "<script" not in dom
+
+
+def test_the_report_s_size_is_bounded(monkeypatch):
+    monkeypatch.setattr(report, "POINTS", 50)
+    n, k = 100_000, 400
+    split = Split([np.zeros((8, 8), np.uint8)] * n, ["x.jpg"] * n, np.full(n, -1), [])
+    result = {"k": k, "n_old": 0, "names": ["x"] * k, "all": None, "n_unlabelled": n, "n_labelled": 0, "settings": {}}
+    page = report.render(split, torch.arange(n) % k, torch.rand(n), unit(n, 8).float(), [[]] * k, result, [], [])
+    assert page.count("<img") == report.THUMBNAILS and page.count("<circle") == 50 and page.count("<article") == k
