@@ -34,7 +34,7 @@ class Clustering(NamedTuple):
     anchors: Tensor  # the unit rows among which neighbours are sought: none without smoothing
 
     def place(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        """The cluster (n,) and confidence (n,) of each embedding: softmax((z·centresᵀ + bias)/τ), with z whitened and smoothed."""
+        """The cluster (n,) and confidence (n,) of each embedding: softmax((z·centresᵀ + bias)/τ), z whitened and smoothed."""
         z = smooth(F.normalize((h - self.mean) @ self.matrix, dim=1), len(self.centres), self.anchors)
         best = [((block @ self.centres.T + self.bias) / TEMPERATURE).softmax(1).max(1) for block in z.split(BLOCK)]
         return torch.cat([part.indices for part in best]), torch.cat([part.values for part in best])
@@ -162,7 +162,7 @@ def _rehearse(h: Tensor, labels: Tensor, k: int, use: Ingredients, seed: int, fo
 
 
 def fixed(whiten: str, smooth: str, balance: str, k_given: bool) -> dict[str, bool]:
-    """The ingredients that are "on" or "off" and not "auto". Equal sizes mean little when K is a guess, so that turns balance off."""
+    """The ingredients that are not left to `choose`. Equal sizes mean little when K is a guess, so then "auto" balance is off."""
     switches = {"whiten": whiten, "smooth": smooth, "balance": balance if k_given or balance != "auto" else "off"}
     return {name: value == "on" for name, value in switches.items() if value != "auto"}
 

@@ -95,7 +95,7 @@ def batch_of(setup: Setup, repeats: int = 1) -> Batch:
 
 
 def prompt_rows(n: int) -> list[list[str]]:
-    """A base prompt, four tags and four attributes for each image. None repeats, and they average 8 tokens, as the lexicons do."""
+    """A base prompt, four tags and four attributes for each image. None repeats, and their lengths are the lexicons'."""
     rng = random.Random(0)
     nouns = [noun for noun in dict.fromkeys(rta.wordnet("lemma").values()) if len(noun) < 18]
     tags, subjects = iter(rng.sample(nouns, 4 * n)), iter(rng.sample(nouns, 4 * n))
@@ -129,8 +129,8 @@ def taught_labels(labels: Tensor) -> Tensor:
 def plain_step(setup: Setup, case: str) -> Step:
     device, images, vlc = choose_device(setup.device), images_of(setup), case == "vlc_plain"
     model = clip.model.build_model(torch.load(setup.folder / "clip.pt", weights_only=True)).float().requires_grad_(False)
-    layers, keys = (part.to(device) for part in new_layers(case, SHAPES[setup.shape][0]))
-    model.to(device)
+    layers, keys = new_layers(case, SHAPES[setup.shape][0])
+    model, layers, keys = model.to(device), layers.to(device), keys.to(device)
     blocks = [model.visual.transformer.resblocks[-1], model.transformer.resblocks[-1]][: 1 if vlc else 2]
     projections = [] if vlc else [model.visual.proj, model.text_projection]
     trained = [parameter.requires_grad_() for parameter in [*nn.ModuleList(blocks).parameters(), *projections]]
@@ -169,7 +169,7 @@ def ssr2_step(setup: Setup, case: str) -> Step:
     texts = [text for row in rows for text in row]
     prompts = Prompts(encoder, texts, torch.arange(len(texts)).view(len(rows), -1), 4, kept=0 if fresh else 2)
     model = train_ssr2.Model(backend.s, {"image": tower.tail, "text": encoder.tail}, K).to(backend.device)
-    heads = [head.weight for head in model.classifiers.values()]
+    heads = [model.get_parameter(f"classifiers.{m}.weight") for m in model.tails]
     for head, layer in zip(heads, new_layers(case, tower.tail.dim)[0], strict=True):
         head.data.copy_(layer.parametrizations.weight.original1)
     labels, taught = images.labels[batch.images], dict.fromkeys(model.tails, taught_labels(images.labels)[batch.images])
@@ -219,7 +219,7 @@ def peak_megabytes(device: torch.device) -> float:
 
 
 def measure(setup: Setup, case: str) -> tuple[dict[str, float], np.ndarray]:
-    """Median seconds, and the first step's loss and gradient. A step of over ten seconds runs once; a shorter one is warmed up."""
+    """Median seconds, and the first step's loss and gradient. A step of over ten seconds runs once; others are warmed up."""
     step = (plain_step if case.endswith("plain") else vlc_step if case.startswith("vlc") else ssr2_step)(setup, case)
     device, times = choose_device(setup.device), list[list[float]]()
 

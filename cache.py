@@ -91,16 +91,17 @@ class Store:
                 files.write(Path(self.path(name)), buffer, zlib.crc32(buffer).to_bytes(4), durable=False)
             except OSError as error:
                 self.writable = False
-                say(
-                    f"cannot write to the cache {self.folder} ({error.strerror}): going on without; free space or move --cache-dir"
-                )
+                say(f"cannot write to the cache {self.folder} ({error.strerror}): going on without it; see --cache-dir")
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(folder for folder in self.folder.absolute().parents if folder.exists())).free - RESERVE
 
 
 def draw_views(rng: np.random.Generator, n: int, kept: int, plain_first: bool = False) -> Tensor:
-    """Numbers (2n,) for two different views of n items. View 0 is the item itself, 1 to `kept` are reused, and with kept = 0 each is new."""
+    """Numbers (2n,) for two different views of n items.
+
+    View 0 is the item itself, and 1 to `kept` are reused. With kept = 0 each view is new.
+    """
     if kept == 0:
         first, second = rng.integers(2**20, 2**62, (2, n))
         first = first * (not plain_first)
@@ -186,7 +187,7 @@ class Views:
                 yield self._complete(rows, *fetched.result())
 
     def fill(self, label: str) -> "Views":
-        """Compute what the disk lacks. If that would not fit, keep only the plain views, or nothing: the rest are computed at each use."""
+        """Compute what the disk lacks. If that would not fit, keep the plain views or none, and compute the rest at each use."""
         rows = torch.cartesian_prod(torch.arange(len(self)), torch.arange(self.kept + 1))
         absent, free = parallel.on_first(
             lambda: (
@@ -200,9 +201,7 @@ class Views:
         if len(absent) and len(absent) * entry > free:
             self.stored = 0 if int((absent[:, 1] == 0).sum()) * entry <= free else -1
             absent = absent[absent[:, 1] <= self.stored]
-            say(
-                f"only {max(free, 0) / 1e9:.2f} GB are free there: going on with views computed afresh, which is slower; move --cache-dir"
-            )
+            say(f"only {max(free, 0) / 1e9:.2f} GB are free there: views will be computed afresh, slowly; see --cache-dir")
         batches = absent[parallel.rank() :: parallel.size()].split(8 * self.chunk) if len(absent) > parallel.rank() else ()
         for _ in progress(self.stream(batches), label, len(batches)):
             if not self.store.writable:

@@ -274,7 +274,7 @@ def _openai_towers(name: str) -> dict[str, Tower]:
 def _hub_blocks(model: Any) -> list[Block]:
     """transformers renames inner attributes between releases, so parts are found by type and order, and q, k, v by any name."""
     config, blocks = model.config, []
-    activation = {"gelu": F.gelu, "quick_gelu": _quick_gelu}[config.hidden_act]
+    activation: Any = {"gelu": F.gelu, "quick_gelu": _quick_gelu}[config.hidden_act]
     for layer in next(part for part in model.modules() if isinstance(part, nn.ModuleList)):
         linears = {name: part for name, part in layer.named_modules() if isinstance(part, nn.Linear)}
         qkv = [

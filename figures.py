@@ -106,7 +106,7 @@ def k_estimates(results: Sequence[Result]) -> Figure:
     if not groups:
         raise RunError("none of these runs estimated K: give runs of train_vlc.py, or runs with --num-classes auto")
     figure, ((axes,),) = _panels(1, 1, 8, 1.2 + 0.7 * len(groups))
-    found, rows = [[run.get("k_estimate", run["k"]) for run in runs] for runs in groups], np.arange(len(groups))
+    found, rows = [[int(run.get("k_estimate") or run["k"]) for run in runs] for runs in groups], np.arange(len(groups))
     errors = [np.std(values, ddof=1) if len(values) > 1 else 0 for values in found]
     axes.bar_label(axes.barh(rows + 0.2, [runs[0]["k_true"] for runs in groups], 0.4, label="true", color="silver"), padding=3)
     axes.bar_label(

@@ -53,7 +53,7 @@ def colour(cluster: int) -> str:
 
 def _curves(log: Sequence[dict[str, float]]) -> list[dict[str, Any]]:
     curves = []
-    for name in dict.fromkeys(name for record in log for name in record if name not in ("epoch", "seconds")):
+    for name in dict.fromkeys(name for record in log for name in record if name not in ("epoch", "seconds", "standard_error")):
         x, y = np.array([(record["epoch"], record[name]) for record in log if name in record]).T
         across, up = ((part - part.min()) / np.ptp(part) if np.ptp(part) else part * 0 + 0.5 for part in (x, y))
         points = [(round(8 + 184 * a, 1), round(62 - 54 * b, 1)) for a, b in zip(across, up, strict=True)]
@@ -80,7 +80,7 @@ def render(
     rows = loose.nonzero()[:, 0]
     members = rows[clusters[rows].argsort(stable=True)].split(found)
     order = sorted((c for c in range(k) if found[c] or c < n_old), key=lambda c: (c < n_old, -found[c], c))
-    each, cards = min(12, max(2, THUMBNAILS // len(order))), []
+    each, cards = min(12, max(2, THUMBNAILS // len(order))), list[dict[str, Any]]()
     for position, c in enumerate(order):
         count = min(each, found[c]) if position < THUMBNAILS // 2 else 0
         doubtful = members[c][confidence[members[c]].argsort(stable=True)[: (count + 1) // 3]]

@@ -204,7 +204,6 @@ def _problem(s: Settings) -> str:
         ),
         f"--method {s.method} needs a --retriever for its text or --vocabulary": s.retriever or not (s.has_text or s.vocabulary),
         f"--method {s.method} has no text for --alignment to align": s.has_text or s.alignment == "none",
-        f"--method {s.method} trains nothing: leave out --epochs": _BY_METHOD[s.method] is not _FROZEN or not s.epochs,
         "--method gcd needs a loss: give --representation contrastive or ssr2": s.method != "gcd" or s.representation != "none",
         f"--method {s.method} uses no labels: give --recipe paper": s.method not in ("kmeans", "ward") or s.recipe == "paper",
         f"--vocabulary {s.vocabulary} is not a file: check the path": not s.vocabulary or os.path.isfile(s.vocabulary),
@@ -231,6 +230,8 @@ def parse(script: str, argv: Sequence[str] | None = None, description: str | Non
             parser.error(f"{option(name)} {values[name]} does not exist: check the path")
     if values["dataset"] in ("", "digits"):
         values["data_root"] = ""
+    if _BY_METHOD[values["method"]] is _FROZEN:  # so that one loop's flags suit every method
+        values["epochs"] = 0
     if not values["out"]:
         data = (
             Path(values["data_root"]).name

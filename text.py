@@ -37,7 +37,7 @@ class TextEncoder:
 
     def _tokens(self, texts: list[str], steady: bool) -> dict[str, Tensor]:
         """Trunk tokens (T, d). `steady` fixes each batch's shape, so that a prompt's rounding does not depend on the others."""
-        by_length, tokens = defaultdict(list), {}
+        by_length, tokens = defaultdict(list), dict[str, Tensor]()
         for text, ids in zip(texts, self.tokenize(texts) if texts else [], strict=True):
             by_length[len(ids)].append((text, ids))
         for length, group in by_length.items():
@@ -63,7 +63,7 @@ class TextEncoder:
         for text in distinct:
             tokens = fresh[text] if text in fresh else self.kept[text]
             buckets[int(math.log(len(tokens), 1.5 if self.tail.read == "mean" else 4))].append((text, tokens))
-        embedded, position = [], {}
+        embedded, position = [], dict[str, int]()
         for bucket in buckets.values():
             names, group = zip(*bucket, strict=True)
             lengths = torch.tensor([len(tokens) for tokens in group])

@@ -34,12 +34,14 @@ WARM_UP, MUTUAL = 11, 16  # the epochs, counted from 0, from which text teaches 
 
 
 class Model(nn.Module):
+    teacher: Tensor  # (N,): the adaptive recipe's cluster for each image
+
     def __init__(self, s: Settings, tails: dict[str, Tail], k: int) -> None:
         super().__init__()
         self.tails = nn.ModuleDict(tails)
         self.classifiers = nn.ModuleDict({m: Classifier(tail.dim, k, train_gain=s.method == "ssr2") for m, tail in tails.items()})
         self.head = ProjectionHead(tails["image"].dim) if s.method == "simgcd" and s.representation == "contrastive" else None
-        self.teacher = nn.Buffer(torch.zeros(0, dtype=torch.long))  # the adaptive recipe's cluster for each image
+        self.register_buffer("teacher", torch.zeros(0, dtype=torch.long))
 
     @torch.no_grad()
     def logits(self, modality: str, z: Tensor) -> Iterator[Tensor]:
@@ -117,10 +119,10 @@ def start_from(model: Model, start: adaptive.Clustering, frozen: Modal, device: 
     assert isinstance(tail, Tail)
     tail.append(start.mean.to(device), start.matrix.to(device))
     model.teacher = start.clusters.to(device)
-    model.classifiers["image"].weight.copy_(start.centres)
+    model.get_parameter("classifiers.image.weight").copy_(start.centres)
     if text is not None:
         means = class_means(text, start.clusters, len(start.centres))[0]
-        model.classifiers["text"].weight.copy_(F.normalize(means + 1e-3 * text.mean(0), dim=1))
+        model.get_parameter("classifiers.text.weight").copy_(F.normalize(means + 1e-3 * text.mean(0), dim=1))
 
 
 def train(job: Job) -> Outcome:
@@ -166,7 +168,7 @@ def train(job: Job) -> Outcome:
 
     for epoch in range(job.resume(model, optimizer), s.epochs + 1):
         # One pass over the unaugmented images serves the teachers, the trust and, at the end, the prediction.
-        taught, notes, coteaching = {}, {}, s.has_text and epoch >= WARM_UP
+        taught, notes, coteaching = Modal(), dict[str, float](), s.has_text and epoch >= WARM_UP
         if s.recipe == "adaptive" or coteaching or s.curves or epoch == s.epochs:
             z = embed(tower.tail, views, prompts)
         if s.recipe == "adaptive":

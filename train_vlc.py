@@ -91,10 +91,19 @@ def gcd_terms(backend: Backend, model: Model, tokens: Tensor, labels: Tensor) ->
 def validate(v: Tensor, labels: Tensor, held: Tensor | None, n_old: int, seed: int) -> dict[str, float]:
     """K, and the accuracy that ranks this epoch: of all labelled images, or of the `held` ones if training saw the others."""
     k, accuracy, clusters = estimate_k(v, labels, n_old, seed=seed)
+    n = max(1, int(((labels >= 0) & (clusters >= 0)).sum()))
     if held is not None and (held := held & (clusters >= 0)).any():
+        n = int(held.sum())
         matched = known_first(clusters, labels.masked_fill(clusters < 0, -1), k)
         accuracy = 100 * float((matched[labels[held]] == clusters[held]).float().mean())
-    return {"k": k, "validation": accuracy}
+    return {"k": k, "validation": accuracy, "standard_error": math.sqrt(accuracy * (100 - accuracy) / n)}
+
+
+def best_record(s: Settings, log: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first epoch with the best validation accuracy; GCD keeps its last. Epoch 0 has a start of one standard error."""
+    if s.method == "gcd" and s.recipe == "paper":
+        return log[-1]
+    return max(log, key=lambda record: record["validation"] + record["standard_error"] * (record["epoch"] == 0))
 
 
 def final_clustering(s: Settings, v: Tensor, labels: Tensor, k: int, k_given: bool) -> tuple[Clustering, dict[str, Any]]:
@@ -157,17 +166,13 @@ def train(job: Job) -> Outcome:
         v = validation.embed(lambda x: model(x)[1])
         return parallel.on_first(lambda: validate(v, job.validation.labels, held if validation is views else None, n_old, s.seed))
 
-    def chosen() -> dict[str, Any]:
-        """The first epoch with the best validation accuracy. GCD keeps its last."""
-        return job.run.log[-1] if s.method == "gcd" else max(job.run.log, key=lambda record: record["validation"])
-
     done = job.resume(both, optimizer)
     if not job.run.log and (s.recipe == "adaptive" or not s.epochs):
         job.record(epoch=0, **assess())  # the frozen embedding competes too, so training can only help
     for epoch in range(done, s.epochs):
         batches = draw_batches(s, labels, epoch)
         job.record(epoch=epoch + 1, **train_epoch(s, optimizer, epoch, steps(batches), len(batches)), **assess())
-        if chosen()["epoch"] == epoch + 1:
+        if best_record(s, job.run.log)["epoch"] == epoch + 1:
             best.load_state_dict(model.state_dict())
         if s.curves:
             v = views.embed(lambda x: model(x)[1])
@@ -175,8 +180,9 @@ def train(job: Job) -> Outcome:
         job.run.checkpoint(epoch + 1, both, optimizer)
 
     # The best epoch's prototypes are clustered, with its K unless one was given.
-    facts |= {"best_epoch": chosen()["epoch"], "k_estimate": chosen()["k"]}
-    k, v = job.k or chosen()["k"], views.embed(lambda x: best(x)[1])
+    chosen = best_record(s, job.run.log)
+    facts |= {"best_epoch": chosen["epoch"], "k_estimate": chosen["k"]}
+    k, v = job.k or chosen["k"], views.embed(lambda x: best(x)[1])
     v_scored = v if scored is views else scored.embed(lambda x: best(x)[1])
     rule, notes = parallel.on_first(lambda: final_clustering(s, v, job.pool.labels, k, bool(job.k)))
     job.run.checkpoint(s.epochs, both, optimizer, prefixed("rule", rule._asdict()), word_dim=keys.shape[1])

@@ -48,7 +48,22 @@ def weights(tmp_path_factory):
     for name, model in models.items():
         roughen(model).save_pretrained(folder / name)
 
-    nouns = "fox frog jay lemon orchid iceberg kettle violin harbour meadow candle ladder class4 class5".split()
+    nouns = [
+        "fox",
+        "frog",
+        "jay",
+        "lemon",
+        "orchid",
+        "iceberg",
+        "kettle",
+        "violin",
+        "harbour",
+        "meadow",
+        "candle",
+        "ladder",
+        "class4",
+        "class5",
+    ]
     (folder / "tags.csv").write_text("".join(f"a photo of a {noun}\n" for noun in nouns))
     (folder / "attributes.csv").write_text("".join(f'"{noun}, which has a smooth and shiny surface"\n' for noun in nouns))
     (folder / "captions.tsv").write_text("".join(f"https://example.org/{noun}.jpg\tThe {noun} at dawn\n" for noun in nouns))

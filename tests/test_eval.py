@@ -127,6 +127,6 @@ def test_the_experiment_script_loops_and_skips_finished_runs(tmp_path):
     calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
     parsed = [settings.parse(call[0].split("train_")[-1][:-3], call[1:]) for call in calls if "/train_" in call[0]]
     by_folder = {s.out: s for s in parsed}
-    assert all(s == by_folder[s.out] and s.epochs == 3 for s in parsed)
+    assert all(s == by_folder[s.out] and s.epochs in (3, 0) for s in parsed)
     assert str(tmp_path / "cub-ssr2-seed1") in by_folder and str(tmp_path / "cub-ssr2-seed0") not in by_folder
     assert len(names) == sum(call[0].endswith("eval.py") for call in calls) > 10

@@ -136,7 +136,9 @@ def test_damaged_cache_entries_are_rebuilt(train, tmp_path):
     whole, before = train("ssr2", small=True), snapshot(tmp_path / "cache")
     for i, (file, content) in enumerate(before.items()):
         file.write_bytes([content[:-7], bytes(len(content)), content][i % 3])
-    assert train("ssr2", small=True).same_weights(whole) and snapshot(tmp_path / "cache") == before
+    assert train("ssr2", small=True).same_weights(whole)
+    plain_views = [file for file in before if file.name.endswith("-0")]  # an augmented view is rebuilt only if it is drawn
+    assert len(plain_views) == 96 and all(file.read_bytes() == before[file] for file in plain_views)
 
 
 def test_a_cache_that_would_not_fit_is_noticed_first(train, tmp_path, monkeypatch, capsys):

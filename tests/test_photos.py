@@ -188,7 +188,8 @@ def in_browser(page, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not browser:
         pytest.skip("needs Chromium on the PATH")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
+    flags += " --disable-component-update"
     sandbox = ["--no-sandbox"] if os.geteuid() == 0 else []
     command = [browser, *flags.split(), *sandbox, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", page.as_uri()]
     return subprocess.run(command, capture_output=True, check=True, text=True, timeout=120).stdout

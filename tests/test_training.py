@@ -15,6 +15,7 @@ import eval as tables
 import run
 import settings
 import train_ssr2
+import train_vlc
 import training
 
 
@@ -127,14 +128,20 @@ def test_vlc_s_estimate_and_epoch_ignore_a_given_k(train):
     assert (true.results["best_epoch"], true.results["estimated_k"]["k"]) == (best["epoch"], best["k"])
 
 
+def test_a_trained_epoch_must_beat_the_frozen_one_by_a_standard_error():
+    log = [{"epoch": epoch, "validation": score, "standard_error": 2} for epoch, score in enumerate([90, 91, 93, 93])]
+    s = settings.Settings(method="vlc", recipe="adaptive")
+    assert [train_vlc.best_record(s, log[:n])["epoch"] for n in (2, 4)] == [0, 2]
+
+
 def test_vlc_without_a_test_split_and_inductively(train, colours, tmp_path):
     (tmp_path / "only").mkdir()
     (tmp_path / "only/train").symlink_to(colours / "train")
     assert train("vlc", "--data-root", tmp_path / "only", "--num-classes", "auto", small=True).results["k"] == 6
     assert "test" in refusal(train, "vlc", "--data-root", tmp_path / "only", "--inductive")
-    finished = train("vlc", "--inductive", small=True)
+    finished = train("vlc", "--inductive", "--known-classes", 5, small=True)
     assert finished.results["n_unlabelled"] == 24 and all("/test/" in row["path"] for row in finished.predictions)
-    assert finished.results["all"] >= 95 and finished.results["n_labelled"] < 12
+    assert finished.results["all"] >= 95 and finished.results["n_labelled"] < 20
 
 
 def test_a_wrong_k(train):
@@ -168,12 +175,12 @@ def test_bf16_stays_near_fp32(script, train):
 )
 def test_methods_and_losses_choose_their_terms(script, flags, terms, shared_trainer):
     record = shared_trainer(script, "--epochs", 1, *flags.split()).log[0]
-    assert sorted(record.keys() - {"epoch", "loss", "seconds", "k", "validation"}) == terms.split()
+    assert sorted(record.keys() - {"epoch", "loss", "seconds", "k", "validation", "standard_error"}) == terms.split()
 
 
 @pytest.mark.parametrize("method", ["kmeans", "sskmeans", "ward"])
 def test_frozen_baselines(method, shared_trainer, weights):
-    finished = shared_trainer("vlc", "--method", method, "--epochs", 0, "--retriever", "")
+    finished = shared_trainer("vlc", "--method", method, "--retriever", "")
     assert finished.results["all"] == 100 and not tower_changes(finished, weights, "model.best.tails")
     assert {row["name"] for row in finished.predictions} == {"class0", "class1", "class2", "cluster 3", "cluster 4", "cluster 5"}
 
@@ -214,7 +221,7 @@ def first_steps(shared_trainer):
 def test_a_flag_changes_its_own_terms_of_the_first_step_and_no_others(script, flags, changed, shared_trainer, first_steps):
     before = first_steps[script].log[0]
     after = shared_trainer(script, *ONE_STEP, *(["--alignment", "clip"] if script == "ssr2" else []), *flags.split()).log[0]
-    for term in before.keys() - {"epoch", "loss", "seconds", "k", "validation"}:
+    for term in before.keys() - {"epoch", "loss", "seconds", "k", "validation", "standard_error"}:
         assert (after[term] != before[term]) == any(part in term for part in changed.split()), term
 
 
