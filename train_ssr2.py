@@ -26,7 +26,7 @@ from encoders import Tail, WeightsError
 from models import Classifier, ProjectionHead
 from run import section
 from settings import Settings
-from text import Prompts
+from text import Prompts, TextEncoder
 from training import Batch, Job, Outcome, Vocabulary, draw_batches, make_optimizer, train_epoch
 
 Modal = dict[str, Tensor]  # a tensor for "image" and, except in SimGCD, one for "text"
@@ -112,82 +112,90 @@ def embed(tail: nn.Module, views: Views, prompts: Prompts | None) -> Modal:
     return {"image": views.embed(lambda x: F.normalize(tail(x), dim=1))} | ({"text": prompts.embed()} if prompts else {})
 
 
-@torch.no_grad()
-def start_from(model: Model, start: adaptive.Clustering, frozen: Modal, device: torch.device) -> None:
-    """The adaptive recipe's start: the clustering's whitening goes into the projection, and its centres into the classifiers."""
-    tail, text = model.tails["image"], frozen.get("text")
-    assert isinstance(tail, Tail)
-    tail.append(start.mean.to(device), start.matrix.to(device))
-    model.teacher = start.clusters.to(device)
-    model.get_parameter("classifiers.image.weight").copy_(start.centres)
-    if text is not None:
-        means = class_means(text, start.clusters, len(start.centres))[0]
-        model.get_parameter("classifiers.text.weight").copy_(F.normalize(means + 1e-3 * text.mean(0), dim=1))
+def retrieve(
+    job: Job, encoder: TextEncoder | None, facts: dict[str, Any]
+) -> tuple[Prompts | None, Vocabulary | None, list[list[str]]]:
+    """Each image's tags and attributes, what clusters will be named from, and the two lexicons. The retriever is not kept."""
+    s, backend = job.s, job.backend
+    if not s.retriever:
+        return None, None, []
+    whole = {"tags": backend.lexicon(s.tags), "attributes": backend.lexicon(s.attributes, "definition")}
+    lexicons = [job.without_class_names(entries) for entries in whole.values()]
+    facts["removed"] = {name: len(whole[name]) - len(kept) for name, kept in zip(whole, lexicons, strict=True)}
+    names, retriever = backend.lexicon(s.vocabulary) if s.vocabulary else lexicons[0], backend.retriever()
+    queries = backend.queries(retriever, job.pool).embed()
+    prompts = backend.prompts(encoder, retriever, queries, lexicons) if encoder else None
+    return prompts, Vocabulary(queries, retriever.keys(names).cpu(), names), lexicons
+
+
+class Adaptive:
+    """The adaptive recipe: start from a clustering of the frozen embeddings, and let it, kept up to date, teach both classifiers."""
+
+    @torch.no_grad()
+    def __init__(self, job: Job, model: Model, tail: Tail, h: Tensor, text: Tensor | None, k: int) -> None:
+        s, given, put = job.s, job.pool.labels, job.backend.put
+        self.model, self.k, self.held = model, k, adaptive.hold_out(given, s.seed)
+        self.labels, self.answers = given.masked_fill(self.held, -1), given[self.held]
+        fixed = adaptive.fixed(s.whiten, s.smooth, s.balance, bool(job.k))
+        self.use = parallel.on_first(lambda: adaptive.choose(h, given, k, s.seed, fixed))
+        start = parallel.on_first(lambda: adaptive.cluster(h, self.labels, k, self.use, s.seed))
+        tail.append(put(start.mean), put(start.matrix))  # the whitening becomes part of the projection
+        model.teacher = put(start.clusters)
+        model.get_parameter("classifiers.image.weight").copy_(start.centres)
+        if text is not None:
+            means = class_means(text, start.clusters, k)[0] + 1e-3 * text.mean(0)  # so that an empty cluster has a direction
+            model.get_parameter("classifiers.text.weight").copy_(F.normalize(means, dim=1))
+
+    def weigh(self, z: Modal) -> tuple[dict[str, float], dict[str, float]]:
+        guesses = {m: torch.cat([x.argmax(1) for x in self.model.logits(m, z[m][self.held])]).cpu() for m in z}
+        return adaptive.weigh({m: guess == self.answers for m, guess in guesses.items()})
+
+    def teach(self, z: Modal, trust: dict[str, float]) -> Modal:
+        clusters = parallel.on_first(lambda: adaptive.teach(z, trust, self.labels, self.model.teacher.cpu(), self.k, self.use))
+        self.model.teacher.copy_(clusters)
+        return dict.fromkeys(z, clusters)
 
 
 def train(job: Job) -> Outcome:
-    s, backend, labels = job.s, job.backend, job.pool.labels
+    s, backend, labels, facts = job.s, job.backend, job.pool.labels, dict[str, Any]()
 
-    # Once: load the towers, retrieve each image's tags and attributes, and run the frozen trunks.
+    # Once: retrieve each image's text, and run the frozen trunks.
     tower, encoder = backend.image_tower(), backend.text_encoder() if s.has_text else None
     tails = {"image": tower.tail} | ({"text": encoder.tail} if encoder else {})
     if s.alignment == "clip" and tails["image"].dim != tails["text"].dim:
         raise WeightsError("--alignment clip needs --image-encoder and --text-encoder to embed in the same number of dimensions")
-    prompts, vocabulary, lexicons, facts = None, None, [], dict[str, Any]()
-    if s.retriever:
-        whole = [backend.lexicon(s.tags), backend.lexicon(s.attributes, "definition")]
-        lexicons = [job.without_class_names(entries) for entries in whole]
-        facts["removed"] = {"tags": len(whole[0]) - len(lexicons[0]), "attributes": len(whole[1]) - len(lexicons[1])}
-        retriever, names = backend.retriever(), backend.lexicon(s.vocabulary) if s.vocabulary else lexicons[0]
-        queries = backend.queries(retriever, job.pool).embed()
-        vocabulary = Vocabulary(queries, retriever.keys(names).cpu(), names)
-        prompts = backend.prompts(encoder, retriever, queries, lexicons) if encoder else None
-        del retriever  # H/14 is 4 GB
+    prompts, vocabulary, lexicons = retrieve(job, encoder, facts)
     views = backend.tokens(tower, job.pool, s.views)
     h = views.embed(tower.tail)
     frozen = {"image": F.normalize(h, dim=1)} | ({"text": prompts.embed()} if prompts else {})
 
     k = job.k or parallel.on_first(lambda: estimate_k(frozen["image"], labels, job.n_old, seed=s.seed).k)
-    model, trust = Model(s, tails, k).to(backend.device), dict.fromkeys(tails, 1 / len(tails))
-    if s.recipe == "adaptive":
-        held = adaptive.hold_out(labels, s.seed)
-        use = parallel.on_first(
-            lambda: adaptive.choose(h, labels, k, s.seed, adaptive.fixed(s.whiten, s.smooth, s.balance, bool(job.k)))
-        )
-        labels, facts["ingredients"] = labels.masked_fill(held, -1), asdict(use)
-        start_from(model, parallel.on_first(lambda: adaptive.cluster(h, labels, k, use, s.seed)), frozen, backend.device)
-        s = replace(s, entropy_weight=s.entropy_weight * use.balance)  # that term would even out classes that are not even
+    model = Model(s, tails, k).to(backend.device)
+    if adapt := Adaptive(job, model, tower.tail, h, frozen.get("text"), k) if s.recipe == "adaptive" else None:
+        labels, facts["ingredients"] = adapt.labels, asdict(adapt.use)
+        s = replace(s, entropy_weight=s.entropy_weight * adapt.use.balance)  # that term would even out classes that are not even
     optimizer = make_optimizer(s, model)
 
     def steps(epoch: int, batches: list[Batch], taught: Modal) -> Iterator[Modal]:
         for batch, tokens in zip(batches, views.stream(parallel.share(batch.rows) for batch in batches), strict=True):
             z, logits = forward(backend, model, prompts, batch, tokens)
-            yield loss_terms(
-                s, epoch, z, logits, labels[batch.images], {m: x[batch.images] for m, x in taught.items()}, tower.logit_scale
-            )
+            lessons = {m: x[batch.images] for m, x in taught.items()}
+            yield loss_terms(s, epoch, z, logits, labels[batch.images], lessons, tower.logit_scale)
 
     for epoch in range(job.resume(model, optimizer), s.epochs + 1):
-        # One pass over the unaugmented images serves the teachers, the trust and, at the end, the prediction.
-        taught, notes, coteaching = Modal(), dict[str, float](), s.has_text and epoch >= WARM_UP
-        if s.recipe == "adaptive" or coteaching or s.curves or epoch == s.epochs:
-            z = embed(tower.tail, views, prompts)
-        if s.recipe == "adaptive":
-            right = {m: torch.cat([x.argmax(1) for x in model.logits(m, z[m][held])]).cpu() == job.pool.labels[held] for m in z}
-            trust, notes = adaptive.weigh(right)
+        # One pass over the unaugmented images serves the teachers, the trust and, after the last epoch, the prediction.
+        coteaching = s.has_text and teachers(epoch)
+        z = embed(tower.tail, views, prompts) if adapt or coteaching or s.curves or epoch == s.epochs else {}
+        trust, notes = adapt.weigh(z) if adapt else (dict.fromkeys(tails, 1 / len(tails)), {})
         if s.curves:
             job.watch(epoch, z, model.predict(s, z, trust)[0])
-        if epoch == s.epochs:
-            break
-        if s.recipe == "adaptive":
-            clusters = parallel.on_first(lambda: adaptive.teach(z, trust, labels, model.teacher.cpu(), k, use))  # noqa: B023
-            model.teacher, taught = backend.put(clusters), dict.fromkeys(z, clusters)
-        elif coteaching:
-            taught = coteaching_labels(model, z, labels, k, epoch)
-        batches = draw_batches(s, labels, epoch)
-        job.record(epoch=epoch + 1, **train_epoch(s, optimizer, epoch, steps(epoch, batches, taught), len(batches)), **notes)
-        job.run.checkpoint(epoch + 1, model, optimizer)
+        if epoch < s.epochs:
+            taught = adapt.teach(z, trust) if adapt else coteaching_labels(model, z, labels, k, epoch) if coteaching else {}
+            batches = draw_batches(s, labels, epoch)
+            job.record(epoch=epoch + 1, **train_epoch(s, optimizer, epoch, steps(epoch, batches, taught), len(batches)), **notes)
+            job.run.checkpoint(epoch + 1, model, optimizer)
 
-    job.run.checkpoint(s.epochs, model, optimizer, k=k, trust=trust, lexicons=lexicons if prompts else [])
+    job.run.checkpoint(s.epochs, model, optimizer, k=k, trust=trust, lexicons=lexicons)
     baseline = parallel.on_first(lambda: kmeans(frozen["image"], k, job.pool.labels, s.seed)[0])
     return Outcome(k, *model.predict(s, z, trust), baseline, z, frozen, vocabulary, facts | notes | {"trust": trust})
 

@@ -24,6 +24,7 @@ import parallel
 import rta
 from adaptive import Clustering
 from backend import Backend, Images
+from cache import Views
 from cluster import assign, class_means, estimate_k, kmeans, known_first, sample, ward
 from encoders import Tail, WeightsError
 from models import ImagePrototype, ProjectionHead, TextPrototype
@@ -118,43 +119,60 @@ def final_clustering(s: Settings, v: Tensor, labels: Tensor, k: int, k_given: bo
     return Clustering.nearest_centre(order.argsort()[clusters], centres[order]), {}
 
 
+class Words:
+    """The word memory, and what searches it: h itself, or where images and words share no space, a frozen retriever."""
+
+    def __init__(self, job: Job, frozen: Tensor, frozen_scored: Tensor) -> None:
+        s, backend = job.s, job.backend
+        whole, retriever = backend.word_memory(), backend.retriever()
+        self.memory = job.without_class_names(whole, single_words=True)
+        names = backend.lexicon(s.vocabulary) if s.vocabulary else self.memory
+        self.removed, self.keys = len(whole) - len(self.memory), retriever.keys(self.memory)
+        live = s.retriever in ("backbone", s.image_encoder)
+        self.views = None if live else backend.queries(retriever, job.pool, s.views if s.has_text else 0)
+        self.pool_queries = self.views.embed() if self.views else frozen
+        queries = frozen_scored if live else backend.queries(retriever, job.scored).embed()
+        self.vocabulary = Vocabulary(queries, retriever.keys(names).cpu(), names)
+
+    @torch.no_grad()
+    def examples(self, model: Model, scored: Views, k: int) -> list[dict[str, Any]]:
+        """Fig. 5: a few images' words, and the attention that each gets."""
+        rows = sample(len(scored), 8)
+        h = model(torch.cat(list(scored.stream([torch.stack([rows, 0 * rows], 1)]))))[0]
+        found = rta.nearest(self.vocabulary.queries[rows] if self.views else F.normalize(h, dim=1), self.keys, k)
+        triples = zip(rows.tolist(), found.tolist(), model.text(h, self.keys[found])[1].tolist(), strict=True)
+        return [{"row": row, "words": [self.memory[i] for i in index], "attention": weights} for row, index, weights in triples]
+
+
 def train(job: Job) -> Outcome:
-    s, backend, labels = job.s, job.backend, job.pool.labels
-    n_old, live, facts = job.n_old, s.retriever in ("backbone", s.image_encoder), dict[str, Any]()
+    s, backend, labels, n_old = job.s, job.backend, job.pool.labels, job.n_old
 
-    # Once: embed the word memory and run the frozen trunk.
-    tower, retriever = backend.image_tower(), backend.retriever() if s.retriever else None
-    whole = backend.word_memory() if retriever else []
-    memory = job.without_class_names(whole, single_words=True)
-    keys = retriever.keys(memory) if retriever else torch.zeros(0, tower.tail.dim)
-    names = backend.lexicon(s.vocabulary) if s.vocabulary else memory
+    # Once: run the frozen trunk and embed the word memory.
+    tower = backend.image_tower()
     views = backend.tokens(tower, job.pool, s.views if s.epochs else 0)
-    validation, scored = (
-        views if images is job.pool else backend.tokens(tower, images) for images in (job.validation, job.scored)
-    )
-    frozen = {"image": F.normalize(views.embed(tower.tail), dim=1)}
-    shown = {"image": frozen["image"] if scored is views else F.normalize(scored.embed(tower.tail), dim=1)}
-    word_views, vocabulary = None, None
-    if retriever:
-        word_views = None if live else backend.queries(retriever, job.pool, s.views if s.has_text else 0)
-        frozen["text"] = rta.mean_words(word_views.embed() if word_views else frozen["image"], keys, s.num_words)
-        queries = shown["image"] if live else backend.queries(retriever, job.scored).embed()
-        shown["text"], facts["removed"] = rta.mean_words(queries, keys, s.num_words), {"words": len(whole) - len(memory)}
-        vocabulary = Vocabulary(queries, retriever.keys(names).cpu(), names)
+    validation, scored = (views if part is job.pool else backend.tokens(tower, part) for part in (job.validation, job.scored))
+    frozen = F.normalize(views.embed(tower.tail), dim=1)
+    frozen_scored = frozen if scored is views else F.normalize(scored.embed(tower.tail), dim=1)
+    words = Words(job, frozen, frozen_scored) if s.retriever else None
+    keys = words.keys if words else torch.zeros(0, tower.tail.dim)
 
-    model, text_scale, held = Model(s, tower.tail, keys.shape[1]).to(backend.device), 1.0, None
+    # The adaptive recipe holds some labels out, and scales t by how well the words' mean classifies those images.
+    text_scale, held, facts = 1.0, None, dict[str, Any]()
     if s.recipe == "adaptive" and s.epochs:
         held = adaptive.hold_out(labels, s.seed)
         labels = labels.masked_fill(held, -1)
-        right = {m: assign(z[held], class_means(z, labels, n_old)[0]) == job.pool.labels[held] for m, z in frozen.items()}
-        facts["trust"], notes = adaptive.weigh(right)
-        text_scale, facts = min(1.0, facts["trust"].get("text", 0) / facts["trust"]["image"]), facts | notes
+        spaces = {"image": frozen} | ({"text": rta.mean_words(words.pool_queries, keys, s.num_words)} if words else {})
+        right = {m: assign(z[held], class_means(z, labels, n_old)[0]) == job.pool.labels[held] for m, z in spaces.items()}
+        trust, notes = adaptive.weigh(right)
+        text_scale, facts = min(1.0, trust.get("text", 0) / trust["image"]), notes | {"trust": trust}
+
+    model = Model(s, tower.tail, keys.shape[1]).to(backend.device)
     best, optimizer = copy.deepcopy(model), make_optimizer(s, model)
     both = nn.ModuleDict({"now": model, "best": best})
 
     def steps(batches: list[Batch]) -> Iterator[dict[str, Tensor]]:
         rows = [parallel.share(batch.rows) for batch in batches]
-        found = word_views.stream(rows) if word_views and s.has_text else [None] * len(rows)
+        found = words.views.stream(rows) if words and words.views and s.has_text else [None] * len(rows)
         for batch, tokens, queries in zip(batches, views.stream(rows), found, strict=True):
             if s.method == "gcd":
                 yield gcd_terms(backend, model, tokens, labels[batch.images])
@@ -186,15 +204,13 @@ def train(job: Job) -> Outcome:
     v_scored = v if scored is views else scored.embed(lambda x: best(x)[1])
     rule, notes = parallel.on_first(lambda: final_clustering(s, v, job.pool.labels, k, bool(job.k)))
     job.run.checkpoint(s.epochs, both, optimizer, prefixed("rule", rule._asdict()), word_dim=keys.shape[1])
-    if s.has_text and vocabulary:  # Fig. 5: a few images' words, and the attention that each gets
-        rows = sample(len(scored), 8)
-        with torch.no_grad():
-            h = best(torch.cat(list(scored.stream([torch.stack([rows, 0 * rows], 1)]))))[0]
-            words = rta.nearest(F.normalize(h, dim=1) if live else vocabulary.queries[rows], keys, s.num_words)
-            examples = zip(rows.tolist(), words.tolist(), best.text(h, keys[words])[1].tolist(), strict=True)
-        facts["examples"] = [
-            {"row": row, "words": [memory[i] for i in found], "attention": weights} for row, found, weights in examples
-        ]
+    before = {"image": frozen_scored}
+    if words:
+        before["text"] = rta.mean_words(words.vocabulary.queries, keys, s.num_words)
+        facts |= {
+            "removed": {"words": words.removed},
+            "examples": words.examples(best, scored, s.num_words) if s.has_text else [],
+        }
 
     def place(rule: Clustering) -> Tensor:  # Ward's own clusters need not be those of the nearest centres
         return rule.clusters if s.method == "ward" and scored is views else rule.place(v_scored)[0]
@@ -202,10 +218,9 @@ def train(job: Job) -> Outcome:
     def cluster_at(k: int, given: bool) -> Tensor:
         return place(final_clustering(s, v, job.pool.labels, k, given)[0])
 
-    baseline = assign(shown["image"], parallel.on_first(lambda: kmeans(frozen["image"], k, job.pool.labels, s.seed)[1]))
-    return Outcome(
-        k, place(rule), rule.place(v_scored)[1], baseline, {"image": v_scored}, shown, vocabulary, facts | notes, cluster_at
-    )
+    baseline = assign(frozen_scored, parallel.on_first(lambda: kmeans(frozen, k, job.pool.labels, s.seed)[1]))
+    confidence, vocabulary = rule.place(v_scored)[1], words.vocabulary if words else None
+    return Outcome(k, place(rule), confidence, baseline, {"image": v_scored}, before, vocabulary, facts | notes, cluster_at)
 
 
 def predict(backend: Backend, images: Images, tensors: dict[str, Tensor], facts: dict[str, Any]) -> tuple[Tensor, Tensor]:

@@ -37,7 +37,9 @@ class Job:
     dropped_names: list[str]  # for --drop-class-names
 
     def without_class_names(self, entries: list[str], single_words: bool = False) -> list[str]:
-        return rta.without_names(entries, self.dropped_names, single_words) if self.dropped_names else entries
+        if kept := rta.without_names(entries, self.dropped_names, single_words) if self.dropped_names else entries:
+            return kept
+        raise rta.LexiconError("--drop-class-names leaves no text to retrieve: give a larger lexicon")
 
     def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
         self.run.confirm("weights", self.backend.weights, "pretrained weights or in another precision")

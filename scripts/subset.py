@@ -1,0 +1,51 @@
+"""Link part of a `--dataset folder` tree into a new one, for the small experiments of docs/results.md.
+
+python scripts/subset.py photos/flowers eight --classes 8 --seed 3 --inbox
+"""
+
+import argparse
+import random
+from pathlib import Path
+
+
+def link(files: list[Path], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        (folder / file.name).symlink_to(file.resolve())
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("source", type=Path)
+    parser.add_argument("target", type=Path)
+    parser.add_argument("--classes", type=int, help="how many to keep: the first, or with --seed a random choice")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--each", type=int, help="training images to keep of each class")
+    parser.add_argument("--tail", action="store_true", help="let class sizes fall geometrically to a tenth, in random order")
+    parser.add_argument("--test", action="store_true", help="link test/ too")
+    parser.add_argument(
+        "--inbox", action="store_true", help="make sorted/ of five images of half the classes, and inbox/ of the rest"
+    )
+    args = parser.parse_args(argv)
+    if args.target.exists() or not (args.source / "train").is_dir():
+        parser.error("give a source that holds train/, and a target that does not exist yet")
+    rng, classes = random.Random(args.seed or 0), sorted((args.source / "train").iterdir())
+    classes = classes[: args.classes] if args.seed is None else rng.sample(classes, args.classes or len(classes))
+    shares = [0.1 ** (args.tail * i / max(1, len(classes) - 1)) for i in range(len(classes))]
+    rng.shuffle(shares)
+    for i, (folder, share) in enumerate(zip(classes, shares, strict=True)):
+        files = sorted(folder.iterdir())[: args.each]
+        files = files[: round(share * len(files))]
+        if args.inbox:
+            known = 5 * (i < len(classes) // 2)
+            link(files[known:], args.target / "inbox")
+            if known:
+                link(files[:known], args.target / "sorted" / folder.name)
+        else:
+            link(files, args.target / "train" / folder.name)
+        if args.test:
+            link(sorted((args.source / "test" / folder.name).iterdir()), args.target / "test" / folder.name)
+
+
+if __name__ == "__main__":
+    main()
