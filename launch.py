@@ -34,9 +34,8 @@ def one_line_errors() -> Iterator[None]:
     except (DataError, DeviceError, LexiconError, RunError, WeightsError) as error:
         sys.exit(f"error: {error}")
     except OSError as error:
-        sys.exit(
-            f"error: {error.filename}: {error.strerror}; check the path and the free space, then give the same command again"
-        )
+        what = f"{error.filename}: {error.strerror}" if error.filename else error
+        sys.exit(f"error: {what}; check the path and the free space, then give the same command again")
     except KeyboardInterrupt:
         print("stopped: give the same command to go on", file=sys.stderr)
         sys.exit(130)

@@ -132,7 +132,8 @@ _BY_METHOD: dict[str, dict[str, Any]] = {
     "sskmeans": _FROZEN,
     "ward": _FROZEN,
 }
-_SUBJECTS = {"cub": "bird", "scars": "car", "pets": "pet", "flowers": "flower", "aircraft": "aircraft", "herbarium19": "plant"}
+_SUBJECTS = {"cub": "a bird", "scars": "a car", "pets": "a pet", "flowers": "a flower"}
+_SUBJECTS |= {"aircraft": "an aircraft", "herbarium19": "a plant"}  # these two are our choice
 _BY_METHOD_AND_DATASET: dict[tuple[str, str], dict[str, Any]] = {
     ("ssr2", "cifar10"): {"teacher_start": 0.07, "teacher_end": 0.04},
     ("textgcd", "cifar10"): {"teacher_start": 0.07, "teacher_end": 0.04, "student_temperature": 0.1},
@@ -150,7 +151,7 @@ def defaults(method: str, dataset: str, preset: str, recipe: str = "") -> dict[s
     values = asdict(Settings(method=method, dataset=dataset, preset=preset, recipe=recipe, num_classes="" if dataset else "auto"))
     values |= _BY_METHOD[method] | _BY_METHOD_AND_DATASET.get((method, dataset), {})
     if dataset in _SUBJECTS:
-        values["base_prompt"] = f"A photo of a {_SUBJECTS[dataset]}"
+        values["base_prompt"] = f"A photo of {_SUBJECTS[dataset]}"
     if preset == "small":
         values |= _SMALL | {
             "image_size": 56 if dataset == "digits" else 168,

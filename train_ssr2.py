@@ -129,7 +129,7 @@ def retrieve(
 
 
 class Adaptive:
-    """The adaptive recipe: start from a clustering of the frozen embeddings, and let it, kept up to date, teach both classifiers."""
+    """The adaptive recipe: a clustering of the frozen embeddings starts both classifiers and, kept up to date, teaches them."""
 
     @torch.no_grad()
     def __init__(self, job: Job, model: Model, tail: Tail, h: Tensor, text: Tensor | None, k: int) -> None:

@@ -34,8 +34,11 @@ case $experiment in
     ssr2 ssr2; figure accuracy curves --y all,old,new
     ssr2 textgcd --method textgcd ;;
   lexicon) datasets=$fine columns=all,removed.tags,removed.attributes
-    ssr2 ssr2; ssr2 ssr2-no-names --drop-class-names
-    ssr2 textgcd --method textgcd; ssr2 textgcd-no-names --method textgcd --drop-class-names ;;
+    for method in ssr2 textgcd; do
+      ssr2 $method --method $method
+      ssr2 $method-no-names --method $method --drop-class-names
+      [ -n "${DATASETS:-}" ] || DATASETS=flowers ssr2 $method-deduplicated --method $method --tags Lexicon_tags_deduplicated.csv
+    done ;;
   losses) datasets="cifar10 cifar100 $fine" columns=all,old,new,measures.image.rho,measures.text.rho
     ssr2 ssr2; ssr2 contrastive --representation contrastive
     ssr2 none-clip --representation none --alignment clip
