@@ -140,6 +140,7 @@ class Adaptive:
         self.use = parallel.on_first(lambda: adaptive.choose(h, given, k, s.seed, fixed))
         start = parallel.on_first(lambda: adaptive.cluster(h, self.labels, k, self.use, s.seed))
         tail.append(put(start.mean), put(start.matrix))  # the whitening becomes part of the projection
+        self.spread = max(0.0, 1 - len(h) * float(start.mean.norm() / h.norm()) ** 2)  # the variance's share of |h|²
         model.teacher = put(start.clusters)
         model.get_parameter("classifiers.image.weight").copy_(start.centres)
         if text is not None:
@@ -174,6 +175,7 @@ def train(job: Job) -> Outcome:
     if adapt := Adaptive(job, model, tower.tail, h, frozen.get("text"), k) if s.recipe == "adaptive" else None:
         labels, facts["ingredients"] = adapt.labels, asdict(adapt.use)
         s = replace(s, entropy_weight=s.entropy_weight * adapt.use.balance)  # that term would even out classes that are not even
+        s = replace(s, encoder_lr=s.encoder_lr * adapt.spread)  # whitening images that look alike magnifies the towers' steps
     optimizer = make_optimizer(s, model)
 
     def steps(epoch: int, batches: list[Batch], taught: Modal) -> Iterator[Modal]:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import ROOT, both_scripts, refusal
 
+import adaptive
 import data
 import encoders
 import eval as tables
@@ -68,6 +69,16 @@ def test_adaptive_training_moves_away_from_its_start(train):
         "classifiers.text.weight",
     ):
         assert not torch.equal(start.tensors[f"model.{name}"], finished.tensors[f"model.{name}"])
+
+
+@pytest.mark.parametrize("whiten", ["on", "off"])
+def test_whitening_slows_the_towers_by_the_variance_s_share(whiten, train, monkeypatch):
+    seen, choose, set_rates = {}, adaptive.choose, training.set_rates
+    monkeypatch.setattr(adaptive, "choose", lambda h, *args: choose(seen.setdefault("h", h), *args))
+    monkeypatch.setattr(training, "set_rates", lambda optimizer, s, epoch: set_rates(optimizer, seen.setdefault("s", s), epoch))
+    train("ssr2", "--epochs", 1, "--whiten", whiten, small=True)
+    share = float(seen["h"].var(0, correction=0).sum() / seen["h"].square().mean(0).sum())
+    assert share < 0.99 and seen["s"].encoder_lr == pytest.approx(1e-3 * (share if whiten == "on" else 1), rel=1e-3)
 
 
 @pytest.mark.parametrize("cosine_encoder", [False, True])
