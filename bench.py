@@ -247,8 +247,8 @@ def measure(setup: Setup, case: str) -> tuple[dict[str, float], np.ndarray]:
     return figures | {"peak_mb": peak_megabytes(device), "loss": value}, gradient.numpy()
 
 
-def measure_scale(n: int) -> dict[str, float]:
-    return scale.phases(n) | {"peak_mb": peak_megabytes(torch.device("cpu"))}
+def measure_scale(n: int, k: int) -> dict[str, float]:
+    return scale.phases(n, k, lambda: peak_megabytes(torch.device("cpu")))
 
 
 def apart(function: Callable[..., Any], *args: Any) -> Any:
@@ -297,9 +297,12 @@ def main(argv: list[str] | None = None) -> None:
         result: dict[str, Any] = {"hardware": hardware, "precision": backend.precision, "torch": torch.__version__}
         print(", ".join(result.values()))
         if args.scale:
-            for n in (args.scale // 10, args.scale):
-                result[str(n)] = apart(measure_scale, n)
-                print(f"N = {n:,}  " + "  ".join(f"{name} {value:.1f}" for name, value in result[str(n)].items()), flush=True)
+            for n, k in [(20_000, 100), (args.scale // 10, 1000), (args.scale, 1000)]:
+                result[str(n)] = apart(measure_scale, n, k)
+                print(
+                    f"N = {n:,}, K = {k}  " + "  ".join(f"{name} {value:.1f}" for name, value in result[str(n)].items()),
+                    flush=True,
+                )
         else:
             apart(prepare, setup, any(case.endswith(("cached", "joined")) for case in args.only))
             result |= compare(setup, [case for case in CASES if case in args.only])

@@ -10,25 +10,25 @@ import losses
 import rta
 from cluster import BLOCK, estimate_k, kmeans
 
-DIM, K, TAGS = 512, 1000, 22_131
+DIM, TAGS = 512, 22_131
 
 
-def phases(n: int) -> dict[str, float]:
-    """Seconds for each phase, and the K that was estimated."""
+def phases(n: int, k: int, peak: Callable[[], float]) -> dict[str, float]:
+    """Each phase's seconds and the peak of memory so far, and the K that was estimated."""
     torch.manual_seed(0)
-    centres, truth, z = F.normalize(torch.randn(K, DIM), dim=1), torch.randint(K, (n,)), torch.empty(n, DIM)
+    centres, truth, z = F.normalize(torch.randn(k, DIM), dim=1), torch.randint(k, (n,)), torch.empty(n, DIM)
     for block, classes in zip(z.split(BLOCK), truth.split(BLOCK), strict=True):
         block.copy_(F.normalize(centres[classes] + torch.randn_like(block) * 1.5 / DIM**0.5, dim=1))
-    labels, tags = truth.where((truth < K // 2) & (torch.rand(n) < 0.5), -1), F.normalize(torch.randn(TAGS, DIM), dim=1)
-    figures: dict[str, float] = {}
+    labels, tags = truth.where((truth < k // 2) & (torch.rand(n) < 0.5), -1), F.normalize(torch.randn(TAGS, DIM), dim=1)
+    figures = {"data_mb": peak()}
     work: dict[str, Callable[[], object]] = {
-        "retrieval_s": lambda: rta.nearest(z, tags, 4),
-        "selection_s": lambda: losses.select_confident((block @ centres.T for block in z.split(BLOCK)), int(0.6 * n / K)),
-        "kmeans_s": lambda: kmeans(z, K, labels),
-        "estimate_s": lambda: figures.update(k_estimate=estimate_k(z, labels).k),
+        "kmeans": lambda: kmeans(z, k, labels),
+        "retrieval": lambda: rta.nearest(z, tags, 4),
+        "selection": lambda: losses.select_confident((block @ centres.T for block in z.split(BLOCK)), int(0.6 * n / k)),
+        "estimate": lambda: figures.update(k_estimate=estimate_k(z, labels).k),
     }
     for name, phase in work.items():
         start = time.perf_counter()
         phase()
-        figures[name] = time.perf_counter() - start
+        figures |= {f"{name}_s": time.perf_counter() - start, f"{name}_mb": peak()}
     return figures
