@@ -286,6 +286,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--batch-size", type=int, default=128, help="SSR²'s; VLC's is twice this")
     parser.add_argument("--shape", choices=SHAPES, default="ViT-B/16", help="tiny only checks that the steps agree")
     args = parser.parse_args(argv)
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:pkg_resources is deprecated")  # clip would say so in every case's process
     with one_line_errors(), tempfile.TemporaryDirectory() as folder:
         setup = Setup(Path(folder), args.shape, args.batch_size, args.device, args.precision)
         backend = backend_for(setup, "ssr2")
