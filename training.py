@@ -22,6 +22,12 @@ from settings import Settings
 WATCHED = 10_000  # images that --curves follows
 
 
+def neighbours(z: Tensor, k: int) -> Tensor:
+    """Each unit row's k nearest other rows (N, k). Images with the same text tie, so a row need not come first."""
+    found = rta.nearest(z, z, k + 1)
+    return found.gather(1, (found == torch.arange(len(z))[:, None]).argsort(dim=1, stable=True)[:, :-1])
+
+
 @dataclass(frozen=True)
 class Job:
     """All that a method is given. No label of an unlabelled image is here."""
@@ -57,7 +63,7 @@ class Job:
         if parallel.rank() == 0:
             rows = (self.pool.labels < 0).nonzero()[:, 0]
             rows = rows[sample(len(rows), WATCHED)]
-            graphs = {name: rta.nearest(x[rows], x[rows], 11)[:, 1:].short() for name, x in z.items()}
+            graphs = {name: neighbours(x[rows], 10).short() for name, x in z.items()}
             save(self.run.folder / "curves" / f"{epoch:05d}.safetensors", graphs | {"rows": rows, "clusters": clusters[rows]}, {})
 
 

@@ -17,6 +17,7 @@ import eval as tables
 import figures
 import results
 import settings
+import training
 from eval import cluster_accuracy
 
 
@@ -45,6 +46,14 @@ def test_embedding_measures_match_scikit_learn():
     rows, columns = kneighbors_graph(x, 10, metric="cosine").nonzero()
     assert tables.consistency(x, truth) == pytest.approx((truth[rows] == truth[columns]).mean())
     assert tables.variance_ratio(x, truth) == pytest.approx(calinski_harabasz_score(x, truth) * 4 / 95, rel=1e-4)
+
+
+def test_an_image_is_not_its_own_neighbour_among_identical_ones():
+    x = blobs(5, 20, 0, spread=0.3)[0]
+    expected = kneighbors_graph(x, 10, metric="cosine").tolil().rows
+    assert training.neighbours(x, 10).sort().values.tolist() == expected.tolist()
+    for row, found in enumerate(training.neighbours(x[:2].repeat(15, 1), 10).tolist()):
+        assert row not in found and len(set(found)) == 10 and {other % 2 for other in found} == {row % 2}
 
 
 def test_predictions_on_labelled_images_are_not_scored(train, monkeypatch):
