@@ -106,7 +106,7 @@ class Settings:
 
     def changes(self) -> dict[str, Any]:
         """Those of them that a command line has to give, apart from the method, the data and the seed."""
-        plain = defaults(self.method, self.dataset, self.preset, self.recipe)
+        plain = defaults(self.method, self.dataset, self.preset, self.recipe, self.representation)
         plain |= {"preset": "paper", "recipe": defaults(self.method, self.dataset, self.preset)["recipe"]}
         apart = ("seed", "data_root", "labelled", "unlabelled")
         return {name: value for name, value in self.identity().items() if value != plain[name] and name not in apart}
@@ -145,7 +145,7 @@ _SMALL = {"image_encoder": "facebook/dinov2-small", "text_encoder": "sentence-tr
 _SMALL |= {"tags": "wordnet", "attributes": "wordnet", "num_tags": 3, "num_attributes": 1, "views": 1, "typos": 1}
 
 
-def defaults(method: str, dataset: str, preset: str, recipe: str = "") -> dict[str, Any]:
+def defaults(method: str, dataset: str, preset: str, recipe: str = "", representation: str = "") -> dict[str, Any]:
     """Every setting's default. An empty `dataset` stands for a user's photos, and an empty `recipe` for the usual one."""
     recipe = recipe or ("adaptive" if method in ("ssr2", "vlc") and (preset == "small" or not dataset) else "paper")
     values = asdict(Settings(method=method, dataset=dataset, preset=preset, recipe=recipe, num_classes="" if dataset else "auto"))
@@ -153,13 +153,13 @@ def defaults(method: str, dataset: str, preset: str, recipe: str = "") -> dict[s
     if dataset in _SUBJECTS:
         values["base_prompt"] = f"A photo of {_SUBJECTS[dataset]}"
     if preset == "small":
-        values |= _SMALL | {
-            "image_size": 56 if dataset == "digits" else 168,
-        }
+        values |= _SMALL | {"image_size": 56 if dataset == "digits" else 168}
         values["retriever"] = values["retriever"] and "microsoft/resnet-50"
         values["epochs"] = values["epochs"] and (2 if method == "vlc" else 5 if recipe == "adaptive" else 20)
     if recipe == "adaptive" and method in METHODS["vlc"]:
         values |= {"lr": 0.01, "encoder_lr": 1e-3}  # GCD's rates would undo the frozen embedding that training starts from
+    if (method, representation) == ("gcd", "ssr2"):
+        values["encoder_lr"] = 1e-3  # SSR²'s own rate: at GCD's, the expansion term scatters the classes within two epochs
     return values
 
 
@@ -217,10 +217,8 @@ def _problem(s: Settings) -> str:
 def parse(script: str, argv: Sequence[str] | None = None, description: str | None = None) -> Settings:
     parser = _parser(script, description)
     given = vars(parser.parse_args(argv))
-    values = (
-        defaults(given.get("method", script), given.get("dataset", ""), given.get("preset", "paper"), given.get("recipe", ""))
-        | given
-    )
+    deciding = {"method": script, "dataset": "", "preset": "paper", "recipe": "", "representation": ""}
+    values = defaults(**{name: given.get(name, value) for name, value in deciding.items()}) | given
     # Paths become absolute, so that a run means the same from any working directory.
     for name in ("data_root", "labelled", "unlabelled", "vocabulary", "cache_dir", "export", "out"):
         values[name] = values[name] and os.path.abspath(os.path.expanduser(values[name]))

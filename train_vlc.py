@@ -80,13 +80,20 @@ def loss_terms(s: Settings, v: Tensor, t: Tensor, labels: Tensor, scale: float =
     return {"supervised": s.supervised_weight * supervised, "cross": (1 - s.supervised_weight) * cross}
 
 
-def gcd_terms(backend: Backend, model: Model, tokens: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """The GCD baseline. It has no classifier to assign unlabelled images, so its SSR² loss keeps the warm-up's form."""
+def gcd_clusters(job: Job, model: Model, views: Views, labels: Tensor) -> Tensor:
+    """GCD has no classifier, so its own k-means gives the SSR² loss each image's class (N,) for the coming epoch."""
+    v, seed = views.embed(lambda x: model(x)[1]), job.s.seed
+    return parallel.on_first(lambda: kmeans(v, job.k or estimate_k(v, labels, job.n_old, seed=seed).k, labels, seed, 1)[0])
+
+
+def gcd_terms(backend: Backend, model: Model, tokens: Tensor, labels: Tensor, clusters: Tensor) -> dict[str, Tensor]:
+    """The GCD baseline, with its contrastive loss or with SSR²'s."""
     with backend.autocast():
         z = F.normalize(model.head(parallel.gather(model(tokens)[0].float(), len(labels))).float(), dim=1)
     if backend.s.representation == "contrastive":
         return {"contrastive": losses.contrastive_loss(z, labels, backend.s.supervised_weight)}
-    return dict(zip(("expansion", "compression"), losses.ssr2_terms(z, labels, eps=backend.s.eps), strict=True))
+    membership = backend.put(F.one_hot(clusters).float())
+    return dict(zip(("expansion", "compression"), losses.ssr2_terms(z, labels, membership, backend.s.eps), strict=True))
 
 
 def validate(v: Tensor, labels: Tensor, held: Tensor | None, n_old: int, seed: int) -> dict[str, float]:
@@ -173,9 +180,10 @@ def train(job: Job) -> Outcome:
     def steps(batches: list[Batch]) -> Iterator[dict[str, Tensor]]:
         rows = [parallel.share(batch.rows) for batch in batches]
         found = words.views.stream(rows) if words and words.views and s.has_text else [None] * len(rows)
+        clusters = gcd_clusters(job, model, views, labels) if (s.method, s.representation) == ("gcd", "ssr2") else labels
         for batch, tokens, queries in zip(batches, views.stream(rows), found, strict=True):
             if s.method == "gcd":
-                yield gcd_terms(backend, model, tokens, labels[batch.images])
+                yield gcd_terms(backend, model, tokens, labels[batch.images], clusters[batch.images])
             else:
                 v, t = forward(backend, model, batch, tokens, keys, queries)
                 yield loss_terms(s, v, text_scale * t, labels[batch.images], tower.logit_scale)

@@ -13,6 +13,7 @@ import adaptive
 import data
 import encoders
 import eval as tables
+import losses
 import run
 import settings
 import train_ssr2
@@ -187,6 +188,16 @@ def test_bf16_stays_near_fp32(script, train):
 def test_methods_and_losses_choose_their_terms(script, flags, terms, shared_trainer):
     record = shared_trainer(script, "--epochs", 1, *flags.split()).log[0]
     assert sorted(record.keys() - {"epoch", "loss", "seconds", "k", "validation", "standard_error"}) == terms.split()
+
+
+def test_gcd_s_rate_loss_compresses_unlabelled_images_by_k_means(train, monkeypatch):
+    seen, terms = [], losses.ssr2_terms
+    monkeypatch.setattr(losses, "ssr2_terms", lambda z, labels, p, eps: seen.append((labels, p)) or terms(z, labels, p, eps))
+    finished = train("vlc", "--method", "gcd", "--representation", "ssr2", "--epochs", 1)
+    labels, clusters = torch.cat([labels for labels, _ in seen]), torch.cat([p.argmax(1) for _, p in seen])
+    assert clusters[labels >= 0].equal(labels[labels >= 0]) and {3, 4, 5} <= set(clusters[labels < 0].tolist())
+    plain = settings.parse("vlc", ["--dataset", "cub", "--method", "gcd", "--representation", "ssr2"])
+    assert finished.results["all"] == 100 and plain.encoder_lr == 1e-3 and plain.changes() == {"representation": "ssr2"}
 
 
 @pytest.mark.parametrize("method", ["kmeans", "sskmeans", "ward"])
