@@ -110,7 +110,7 @@ def class_coding_rate(z: Tensor, membership: Tensor, eps: float = 0.5) -> Tensor
 def ssr2_terms(z: Tensor, labels: Tensor, membership: Tensor | None = None, eps: float = 0.5) -> tuple[Tensor, Tensor]:
     """The two terms of the SSR² loss, (expansion, compression). Their sum is negative when all is well.
 
-    z: unit rows (2B, d). labels: (2B,). membership: (2B, K), read on unlabelled rows, or None during the warm-up.
+    z: unit rows (2B, d). labels: (2B,). membership: (2B, K) or clusters (2B,), read on unlabelled rows; None in the warm-up.
         warm-up:  -R(all)/(2B),  Rc(labelled)/B
         after it: -R(all)/(2B),  [Rc(labelled) + Rc(unlabelled, membership)]/(2B)
     """

@@ -92,8 +92,7 @@ def gcd_terms(backend: Backend, model: Model, tokens: Tensor, labels: Tensor, cl
         z = F.normalize(model.head(parallel.gather(model(tokens)[0].float(), len(labels))).float(), dim=1)
     if backend.s.representation == "contrastive":
         return {"contrastive": losses.contrastive_loss(z, labels, backend.s.supervised_weight)}
-    membership = backend.put(F.one_hot(clusters).float())
-    return dict(zip(("expansion", "compression"), losses.ssr2_terms(z, labels, membership, backend.s.eps), strict=True))
+    return dict(zip(("expansion", "compression"), losses.ssr2_terms(z, labels, clusters, backend.s.eps), strict=True))
 
 
 def validate(v: Tensor, labels: Tensor, held: Tensor | None, n_old: int, seed: int) -> dict[str, float]:

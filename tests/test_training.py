@@ -194,7 +194,7 @@ def test_gcd_s_rate_loss_compresses_unlabelled_images_by_k_means(train, monkeypa
     seen, terms = [], losses.ssr2_terms
     monkeypatch.setattr(losses, "ssr2_terms", lambda z, labels, p, eps: seen.append((labels, p)) or terms(z, labels, p, eps))
     finished = train("vlc", "--method", "gcd", "--representation", "ssr2", "--epochs", 1)
-    labels, clusters = torch.cat([labels for labels, _ in seen]), torch.cat([p.argmax(1) for _, p in seen])
+    labels, clusters = torch.cat([labels for labels, _ in seen]), torch.cat([p for _, p in seen])
     assert clusters[labels >= 0].equal(labels[labels >= 0]) and {3, 4, 5} <= set(clusters[labels < 0].tolist())
     plain = settings.parse("vlc", ["--dataset", "cub", "--method", "gcd", "--representation", "ssr2"])
     assert finished.results["all"] == 100 and plain.encoder_lr == 1e-3 and plain.changes() == {"representation": "ssr2"}
