@@ -17,5 +17,5 @@ lint: .venv/installed
 
 .venv/installed: requirements.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install -r requirements.txt hatchling hypothesis mypy pytest ruff
+	.venv/bin/pip install -r requirements.txt hatchling hypothesis mypy open_clip_torch pytest ruff tensorboard
 	touch $@

@@ -1,19 +1,27 @@
 """The `adaptive` recipe: a clustering better than semi-supervised k-means to start from and to teach with, and how far to
 trust the text. Every choice is made on labelled images whose labels were held out. Labels are -1 where unlabelled.
+
+The functions take plain tensors. The two classes at the end apply them to the two training loops.
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cluster import BLOCK, SAMPLE, class_means, kmeans, known_first, sample
-from rta import nearest
-
-TEMPERATURE = 0.04  # of the soft assignment, on cosines
+import parallel
+import rta
+from cache import Views
+from cluster import BLOCK, SAMPLE, TEMPERATURE, Clustering, assign, class_means, kmeans, known_first, sample, smooth
+from encoders import Tail
+from settings import Settings
+from text import Prompts
+from training import Job
+from training.selection import Features, Recipe
 
 
 @dataclass(frozen=True)
@@ -23,35 +31,10 @@ class Ingredients:
     balance: bool = False  # favour clusters of equal size
 
 
-class Clustering(NamedTuple):
-    """The clusters (N,) of some embeddings, and the rule that places others."""
-
-    mean: Tensor
-    matrix: Tensor
-    centres: Tensor
-    bias: Tensor
-    clusters: Tensor
-    anchors: Tensor  # the unit rows among which neighbours are sought: none without smoothing
-
-    def place(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        """The cluster (n,) and confidence (n,) of each embedding: softmax((z·centresᵀ + bias)/τ), z whitened and smoothed."""
-        z = smooth(F.normalize((h - self.mean) @ self.matrix, dim=1), len(self.centres), self.anchors)
-        best = [((block @ self.centres.T + self.bias) / TEMPERATURE).softmax(1).max(1) for block in z.split(BLOCK)]
-        return torch.cat([part.indices for part in best]), torch.cat([part.values for part in best])
-
-    @classmethod
-    def nearest_centre(cls, clusters: Tensor, centres: Tensor) -> "Clustering":
-        """The rule of plain k-means."""
-        d = centres.shape[1]
-        return cls(torch.zeros(d), torch.eye(d), centres, -centres.square().sum(1) / 2, clusters, torch.zeros(0, d))
-
-
 def hold_out(labels: Tensor, seed: int) -> Tensor:
     """A mask of a fifth of each class's labelled images, rounded so that a class of one or two keeps them all."""
-    held, order = (
-        torch.zeros_like(labels, dtype=torch.bool),
-        torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed)),
-    )
+    held = torch.zeros_like(labels, dtype=torch.bool)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
     shuffled = labels[order]
     for label in range(int(labels.max()) + 1):
         rows = order[shuffled == label]
@@ -62,8 +45,8 @@ def hold_out(labels: Tensor, seed: int) -> Tensor:
 def text_trust(image_right: Tensor, text_right: Tensor, prior: int = 10) -> float:
     """The text's weight, from 0 to 1, given which held-out images each modality got right.
 
-    Each modality weighs as the square of its odds of being right. The text is first charged with `prior` mistakes that the
-    image did not make, so a handful of held-out images cannot earn it much.
+    Each modality weighs as the square of its odds of being right. The count starts with `prior` imagined images that the
+    image got right and the text wrong, so a handful of held-out images cannot earn the text much.
     """
     n, image, text = len(image_right), int(image_right.sum()), int(text_right.sum())
     image_odds, text_odds = (image + prior + 1) / (n - image + 1), (text + 1) / (n - text + prior + 1)
@@ -72,11 +55,11 @@ def text_trust(image_right: Tensor, text_right: Tensor, prior: int = 10) -> floa
 
 def weigh(right: dict[str, Tensor]) -> tuple[dict[str, float], dict[str, float]]:
     """Each modality's trust, given which held-out images it got right, and the figures behind that for the log."""
-    notes = {f"{name}_held_out": 100 * float(mask.float().mean()) for name, mask in right.items() if len(mask)}
+    figures = {f"{name}_held_out": 100 * float(mask.float().mean()) for name, mask in right.items() if len(mask)}
     if "text" not in right:
-        return {"image": 1.0}, notes
+        return {"image": 1.0}, figures
     text = text_trust(right["image"], right["text"])
-    return {"image": 1 - text, "text": text}, notes | {"text_trust": text}
+    return {"image": 1 - text, "text": text}, figures | {"text_trust": text}
 
 
 def whitening(h: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,18 +79,6 @@ def whitening(h: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     )
     matrix = (vectors * values.rsqrt() @ vectors.T).float()
     return mean, matrix * h[rows].norm() / ((h[rows] - mean) @ matrix).norm().clamp(min=1e-6)
-
-
-def smooth(z: Tensor, k: int, anchors: Tensor | None = None) -> Tensor:
-    """Each unit row plus the mean of its nearest neighbours: half as many as a cluster holds, and at most ten."""
-    anchors = z[sample(len(z), SAMPLE)] if anchors is None else anchors
-    count = min(10, len(anchors) // (2 * k))
-    if count < 1:
-        return z
-    result = torch.empty_like(z)
-    for block, out in zip(z.split(BLOCK), result.split(BLOCK), strict=True):
-        out.copy_(F.normalize(block + anchors[nearest(block, anchors, count + 1)[:, 1:]].mean(1), dim=1))
-    return result
 
 
 def soft_kmeans(
@@ -186,3 +157,103 @@ def teach(z: dict[str, Tensor], trust: dict[str, float], labels: Tensor, cluster
     """The last epoch's `clusters` (N,), brought up to date on the modalities' unit embeddings, each weighted by its trust."""
     fused = torch.cat([z[name] * math.sqrt(trust[name]) for name in z], 1)
     return soft_kmeans(smooth(fused, k) if use.smooth else fused, labels, clusters, k, use.balance, iterations=5)[2]
+
+
+def _switches(settings: Settings, k_given: bool) -> dict[str, bool]:
+    return fixed(settings.whiten, settings.smooth, settings.balance, k_given)
+
+
+class Adaptive:
+    """In train_ssr2.py: a clustering of the embeddings starts both classifiers and, kept up to date, teaches them.
+
+    h: the pool's image embeddings (N, d), not normalised. text: its unit text vectors. Classifiers that are named in
+    `loaded` have been trained already, and then they give the first clusters.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self, job: Job, model: Any, tail: Tail, h: Tensor, text: Tensor | None, k: int, loaded: Collection[str] = ()
+    ) -> None:
+        settings, all_labels = job.settings, job.pool.labels
+        self.model = model
+        self.k = k
+        self.held = hold_out(all_labels, settings.seed)
+        self.labels = all_labels.masked_fill(self.held, -1)
+        self.answers = all_labels[self.held]
+        self.use = parallel.on_first(lambda: choose(h, all_labels, k, settings.seed, _switches(settings, bool(job.k))))
+        self.summary: dict[str, Any] = {"ingredients": asdict(self.use)}  # for results.json
+        self.figures: dict[str, float] = {}  # for the log
+
+        self.spread = 1.0  # how much of the embeddings' squared length is left once their mean is taken away
+        if "classifiers.image" in loaded:
+            clusters = torch.where(self.labels >= 0, self.labels, self._guess("image", F.normalize(h, dim=1)))
+        else:
+            start = parallel.on_first(lambda: cluster(h, self.labels, k, self.use, settings.seed))
+            tail.append(job.backend.put(start.mean), job.backend.put(start.matrix))  # the whitening joins the projection
+            self.spread = max(0.0, 1 - len(h) * float(start.mean.norm() / h.norm()) ** 2)
+            model.classifiers["image"].weight.copy_(start.centres)
+            clusters = start.clusters
+        if text is not None and "classifiers.text" not in loaded:
+            means = class_means(text, clusters, k)[0] + 1e-3 * text.mean(0)  # so that an empty cluster has a direction
+            model.classifiers["text"].weight.copy_(F.normalize(means, dim=1))
+        model.teacher = job.backend.put(clusters)
+
+        self.settings = job.adjust(
+            entropy_weight=settings.entropy_weight * self.use.balance,  # that term would even out classes that are not even
+            encoder_lr=settings.encoder_lr * self.spread,  # whitening images that look alike magnifies the towers' steps
+        )
+
+    @classmethod
+    def from_views(
+        cls, job: Job, model: Any, k: int, views: Views, prompts: Prompts | None, loaded: Collection[str]
+    ) -> "Adaptive":
+        tail = model.tails["image"]
+        return cls(job, model, tail, views.embed(tail), prompts.embed() if prompts else None, k, loaded)
+
+    def _guess(self, modality: str, z: Tensor) -> Tensor:
+        return torch.cat([logits.argmax(1) for logits in self.model.logits(modality, z)]).cpu()
+
+    def weigh(self, z: dict[str, Tensor]) -> tuple[dict[str, float], dict[str, float]]:
+        """Each modality's trust, by its classifier's answers on the held-out images, and the figures behind that."""
+        return weigh({modality: self._guess(modality, x[self.held]) == self.answers for modality, x in z.items()})
+
+    def trust(self, z: dict[str, Tensor]) -> dict[str, float]:
+        trust, self.figures = self.weigh(z)
+        return trust
+
+    def teach(self, z: dict[str, Tensor], trust: dict[str, float]) -> dict[str, Tensor]:
+        """The clusters, brought up to date, as both modalities' pseudo-labels."""
+        clusters = parallel.on_first(lambda: teach(z, trust, self.labels, self.model.teacher.cpu(), self.k, self.use))
+        self.model.teacher.copy_(clusters)
+        return dict.fromkeys(z, clusters)
+
+    def pseudo_labels(self, epoch: int, embeddings_at: Callable[[int], dict[str, Tensor]]) -> dict[str, Tensor]:
+        z = embeddings_at(epoch)
+        return self.teach(z, self.trust(z))
+
+
+class AdaptiveSelection(Recipe):
+    """In train_vlc.py: the frozen embedding competes with the trained epochs, and `cluster` replaces k-means."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.frozen_competes = True
+
+    def training_labels(self, job: Job, features: Features) -> Tensor:
+        """Some labels are held out, and t is scaled by how well the mean of an image's words classifies those images."""
+        if not self.settings.epochs:
+            return job.pool.labels
+        held = self.held = hold_out(job.pool.labels, self.settings.seed)
+        labels = job.pool.labels.masked_fill(held, -1)
+        spaces = {"image": features.frozen}
+        if features.words:
+            spaces["text"] = rta.mean_words(features.words.pool_queries, features.words.keys, self.settings.num_words)
+        guesses = {modality: assign(z[held], class_means(z, labels, job.n_old)[0]) for modality, z in spaces.items()}
+        trust, figures = weigh({modality: guess == job.pool.labels[held] for modality, guess in guesses.items()})
+        self.text_scale = min(1.0, trust.get("text", 0) / trust["image"])
+        self.summary = figures | {"trust": trust}
+        return labels
+
+    def cluster(self, v: Tensor, labels: Tensor, k: int, k_given: bool) -> tuple[Clustering, dict[str, Any]]:
+        ingredients = choose(v, labels, k, self.settings.seed, _switches(self.settings, k_given))
+        return cluster(v, labels, k, ingredients, self.settings.seed), {"ingredients": asdict(ingredients)}

@@ -7,45 +7,24 @@ that is cut short or damaged is computed again.
 import hashlib
 import os
 import shutil
-import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 import files
 import parallel
+from console import WORKERS, R, T, in_threads, progress, say  # noqa: F401 (all were released here)
 from data import Source, seeded_view
-
-T = TypeVar("T")
-R = TypeVar("R")
+from encoders import Framing
 
 FORMAT = 1  # part of every key, so a change to what is stored just starts new entries
 RESERVE = 2**30  # bytes that the cache leaves free on its disk
-WORKERS = min(16, os.cpu_count() or 1)
-
-
-def say(message: str) -> None:
-    if parallel.rank() == 0:
-        tqdm.write(message, file=sys.stderr)
-
-
-def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
-    """A bar for phases that last; into a log file it is drawn twice a minute."""
-    pace = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(items, label, total, leave=False, delay=max(1, pace), mininterval=pace, disable=parallel.rank() > 0)
-
-
-def in_threads(work: Callable[[T], R], items: Sequence[T], label: str) -> list[R]:
-    with ThreadPoolExecutor(WORKERS) as pool:
-        results = (result for i in range(0, len(items), 256) for result in pool.map(work, items[i : i + 256]))
-        return list(progress(results, label, len(items)))
 
 
 def digest(*parts: object) -> str:
@@ -124,7 +103,9 @@ class Views:
         device: torch.device,
         kept: int = 0,
         jitter: float = 0.0,
+        framing: Framing | None = None,
     ) -> None:
+        self.framing = framing or Framing()
         self.sources, self.hashes, self.encode, self.store = sources, hashes, encode, store
         self.size, self.device, self.kept, self.jitter = size, device, kept, jitter
         self.stored = kept  # the highest view number that goes to disk
@@ -136,11 +117,16 @@ class Views:
         return len(self.sources)
 
     def _name(self, image: int, number: int) -> str:
-        return f"{self.hashes[image]}-{self.size}-{number}" + (f"-{self.jitter}" if number else "")
+        name = f"{self.hashes[image]}-{self.size}-{number}"
+        if number:
+            name += f"-{self.jitter}"
+        if self.framing != Framing():
+            name += "-{:d}-{}-{}".format(*self.framing)
+        return name
 
     def _pixels(self, row: Sequence[int]) -> np.ndarray:
         image, number = row
-        return seeded_view(self.sources[image], self.hashes[image], number, self.size, self.jitter)
+        return seeded_view(self.sources[image], self.hashes[image], number, self.size, self.jitter, **self.framing._asdict())
 
     def _fetch(self, rows: list[list[int]], pool: ThreadPoolExecutor) -> tuple[Tensor | None, list[int], list[np.ndarray]]:
         """The host's half of the work: what the disk has, the positions that it lacks, and their pixels."""

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 BLOCK = 8192  # rows at a time
 SAMPLE = 20_000  # Ward's tree, and the restarts of k-means, see at most this many rows
+TEMPERATURE = 0.04  # of a soft assignment, on cosines
 
 
 def sample(n: int, limit: int, seed: int = 0) -> Tensor:
@@ -32,6 +34,49 @@ def assign(x: Tensor, centres: Tensor) -> Tensor:
     """Each row's nearest centre (N,), by Euclidean distance."""
     bias = -centres.square().sum(1) / 2
     return torch.cat([torch.addmm(bias, block, centres.T).argmax(1) for block in x.split(BLOCK)])
+
+
+def smooth(z: Tensor, k: int, anchors: Tensor | None = None) -> Tensor:
+    """Each unit row plus the mean of its nearest neighbours: half as many as one of k clusters holds, and at most ten."""
+    anchors = z[sample(len(z), SAMPLE)] if anchors is None else anchors
+    count = min(10, len(anchors) // (2 * k))
+    if count < 1:
+        return z
+    result = torch.empty_like(z)
+    rows = min(BLOCK, 2**25 // len(anchors))
+    for block, out in zip(z.split(rows), result.split(rows), strict=True):
+        neighbours = (block @ anchors.T).topk(count + 1).indices[:, 1:]
+        out.copy_(F.normalize(block + anchors[neighbours].mean(1), dim=1))
+    return result
+
+
+class Clustering(NamedTuple):
+    """The clusters (N,) of some embeddings, and the rule that places others."""
+
+    mean: Tensor
+    matrix: Tensor
+    centres: Tensor
+    bias: Tensor
+    clusters: Tensor
+    anchors: Tensor  # the unit rows among which neighbours are sought: none without smoothing
+
+    def place(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """The cluster (n,) and confidence (n,) of each embedding: softmax((z·centresᵀ + bias)/τ), z whitened and smoothed."""
+        z = smooth(F.normalize((h - self.mean) @ self.matrix, dim=1), len(self.centres), self.anchors)
+        best = [((block @ self.centres.T + self.bias) / TEMPERATURE).softmax(1).max(1) for block in z.split(BLOCK)]
+        return torch.cat([part.indices for part in best]), torch.cat([part.values for part in best])
+
+    @classmethod
+    def nearest_centre(cls, clusters: Tensor, centres: Tensor) -> "Clustering":
+        """The rule of plain k-means."""
+        d = centres.shape[1]
+        return cls(torch.zeros(d), torch.eye(d), centres, -centres.square().sum(1) / 2, clusters, torch.zeros(0, d))
+
+    @classmethod
+    def old_classes_first(cls, clusters: Tensor, centres: Tensor, labels: Tensor) -> "Clustering":
+        """The same for clusters that were found without labels, renumbered so that cluster c best holds class c."""
+        order = known_first(clusters, labels, len(centres))
+        return cls.nearest_centre(order.argsort()[clusters], centres[order])
 
 
 def _seed_centres(x: Tensor, centres: Tensor, k: int, generator: torch.Generator, trials: int = 64) -> Tensor:
@@ -61,19 +106,26 @@ def _lloyd(x: Tensor, labels: Tensor, centres: Tensor, iterations: int) -> tuple
 def kmeans(x: Tensor, k: int, labels: Tensor | None = None, seed: int = 0, restarts: int | None = None) -> tuple[Tensor, Tensor]:
     """The clusters (N,) and centres (k, d) of the restart with the lowest inertia.
 
-    With `labels` this is GCD's semi-supervised k-means: class c is cluster c, and labelled rows stay in it. There are ten
-    restarts by default, and down to one as N·k grows. Past SAMPLE rows they run on a sample, and the best is polished on all.
+    With `labels` this is GCD's semi-supervised k-means: class c is cluster c, and labelled rows stay in it. A number
+    below k that no row is labelled with is a new class's. There are ten restarts by default, and down to one as N·k grows.
+    Past SAMPLE rows they run on a sample, and the best is polished on all.
     """
     labels = torch.full((len(x),), -1, device=x.device) if labels is None else labels
-    known = class_means(x, labels, int(labels.max()) + 1)[0]
-    if k < len(known):
-        raise ValueError(f"k = {k} is below the {len(known)} labelled classes")
+    classes = labels[labels >= 0].unique()
+    if k < len(classes):
+        raise ValueError(f"k = {k} is below the {len(classes)} labelled classes")
+    if labels.max() >= k:
+        raise ValueError(f"class c becomes cluster c, so label {int(labels.max())} must be below k = {k}: renumber the labels")
+    means, sizes = class_means(x, labels, k)
+    known = means[classes]
+    position = (sizes == 0).int().argsort(stable=True).argsort()  # of each cluster among the centres as they are seeded
+
     rows = sample(len(x), max(SAMPLE, 20 * k), seed)
     part, part_labels = x[rows], labels[rows]
     loose = part[part_labels < 0] if (part_labels < 0).any() else part
     generator = torch.Generator().manual_seed(seed)
     restarts = restarts or min(10, max(1, 10**7 // (len(x) * k)))
-    tries = [_lloyd(part, part_labels, _seed_centres(loose, known, k, generator), 200) for _ in range(restarts)]
+    tries = [_lloyd(part, part_labels, _seed_centres(loose, known, k, generator)[position], 200) for _ in range(restarts)]
     centres = max(tries, key=lambda attempt: attempt[1])[0]
     if len(part) < len(x):
         centres = _lloyd(x, labels, centres, 10)[0]
@@ -187,13 +239,20 @@ class Estimate(NamedTuple):
     clusters: Tensor  # (N,), the cut at k; -1 for rows outside the sample
 
 
-def estimate_k(x: Tensor, labels: Tensor, at_least: int = 1, limit: int = SAMPLE, seed: int = 0) -> Estimate:
+def estimate_k(
+    x: Tensor, labels: Tensor, at_least: int = 1, limit: int = SAMPLE, seed: int = 0, rule: str = "silhouette"
+) -> Estimate:
     """VLC's estimate: cut one Ward tree at every K, and keep the cut that best matches the labelled rows.
 
-    Cuts that only merge or split new classes score alike. So all cuts within one standard error of the best count as tied,
-    and the tie goes to the highest silhouette, which reads no label. K lies between the number of old classes and half the
-    number of rows (5,000 at most). Past `limit` rows, the tree is built on a random sample.
+    The paper's `rule` is "accuracy": the most accurate cut, and of several the coarsest. "silhouette" is our departure from
+    it. Cuts that only merge or split new classes score alike, so all cuts within one standard error of the best count as
+    tied, and the tie goes to the highest silhouette, which reads no label.
+
+    K lies between the number of old classes and half the number of rows (5,000 at most). Past `limit` rows, the tree is
+    built on a random sample.
     """
+    if rule not in ("silhouette", "accuracy"):
+        raise ValueError(f'rule must be "silhouette" or "accuracy", not {rule!r}')
     rows, clusters = sample(len(x), limit, seed), torch.full((len(x),), -1)
     least = max(at_least, int(labels.max()) + 1)
     if len(rows) <= least:
@@ -207,6 +266,9 @@ def estimate_k(x: Tensor, labels: Tensor, at_least: int = 1, limit: int = SAMPLE
         if k >= least:
             scores[k], best = score, max(best, score)
             margin = math.sqrt(best * (1 - best / n))
+    if rule == "accuracy":
+        k = max(scores, key=lambda k: scores[k])
+        return Estimate(k, 100 * best / n, clusters.index_copy(0, rows, tree.cut(k)))
     tied = [k for k, score in scores.items() if score >= best - margin]
     if len(tied) > 100:
         tied = [tied[i - 1] for i in np.unique(np.geomspace(1, len(tied), 100).round().astype(int))]

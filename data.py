@@ -6,17 +6,20 @@ The split is that of Vaze et al., "Generalized Category Discovery" (2022), image
 """
 
 import argparse
+import difflib
 import functools
 import hashlib
 import json
 import os
 import random
+import re
 import sys
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pillow_heif
@@ -322,17 +325,49 @@ def download(dataset: str, root: Path) -> None:
         raise DataError(f"cannot download {dataset} ({error}); put {spec.layout} in --data-root {root} by hand") from error
 
 
-def draw_labelled(truth: np.ndarray, n_old: int) -> np.ndarray:
-    """Labels with -1 for the unlabelled: one draw of half of all old-class images, always from the legacy generator at seed 0."""
+def draw_labelled(truth: np.ndarray, n_old: int, share: float = 0.5, seed: int = 0) -> np.ndarray:
+    """Labels with -1 for the unlabelled: one draw of a share of all old-class images, from NumPy's legacy generator."""
     old = np.flatnonzero(truth < n_old)
-    chosen = old[np.random.RandomState(0).choice(len(old), len(old) // 2, replace=False)]
+    count = int(round(len(old) * share, 6))  # so that 0.29 of 100 is 29
+    chosen = old[np.random.RandomState(seed).choice(len(old), count, replace=False)]
     labels = np.full(len(truth), -1)
     labels[chosen] = truth[chosen]
     return labels
 
 
-def load_split(dataset: str, root: Path = Path("datasets"), known_classes: int | None = None, train: bool = True) -> Split:
-    """A dataset's training pool, or its test split, with half of the old classes' images labelled. Reads no image file."""
+def _class_ids(names: Sequence[str], classes: Sequence[str]) -> set[int]:
+    """A name need not be exact: "sooty albatross" finds "003.Sooty_Albatross", if it finds nothing else."""
+
+    def plain(name: str) -> list[str]:
+        name = re.sub(r"^\d+[._]", "", unicodedata.normalize("NFC", name))
+        return name.casefold().replace("_", " ").split()
+
+    ids = set()
+    for name in names:
+        found = [i for i, other in enumerate(classes) if other == name]
+        found = found or [i for i, other in enumerate(classes) if plain(other) == plain(name)]
+        if len(found) != 1:
+            closest = difflib.get_close_matches(name, classes, 1, 0)[0]
+            raise DataError(
+                f"--old-classes: {name!r} does not name one class of this dataset; write it as {closest!r} is written"
+            )
+        ids.add(found[0])
+    return ids
+
+
+def load_split(
+    dataset: str,
+    root: Path = Path("datasets"),
+    known_classes: int | None = None,
+    train: bool = True,
+    old_classes: Sequence[str] = (),
+    labelled_share: float = 0.5,
+    split_seed: int = 0,
+) -> Split:
+    """A dataset's training pool, or its test split, with a share of the old classes' images labelled. Reads no image file.
+
+    The old classes are those named in `old_classes`, or the first `known_classes`, or the benchmark's.
+    """
     spec = DATASETS[dataset]
     try:
         pool = spec.read(root, train)
@@ -343,16 +378,22 @@ def load_split(dataset: str, root: Path = Path("datasets"), known_classes: int |
     total, n_old = len(pool.classes), spec.old if known_classes is None else known_classes
     if spec.total and total != spec.total:
         raise DataError(f"{root} holds {total} classes and {dataset} has {spec.total}: --data-root must hold just {spec.layout}")
-    if not 1 <= n_old <= total:
-        raise DataError(f"give --known-classes N, from 1 to the {total} classes in {root}: the first N by name are old")
     order = spec.order() if spec.order else list(range(total))
+    if old_classes:
+        old = _class_ids(old_classes, pool.classes)
+        order, n_old = sorted(order, key=lambda i: i not in old), len(old)
+    if not 1 <= n_old <= total:
+        raise DataError(
+            f"give --known-classes N, from 1 to the {total} classes in {root}: the first N by name are old; or give --old-classes"
+        )
     truth = np.argsort(order)[np.asarray(pool.targets, dtype=int)]
     classes = [pool.classes[i] for i in order]
     paths = [
         source if isinstance(source, str) else f"{dataset}/{'train' if train else 'test'}/{i}"
         for i, source in enumerate(pool.sources)
     ]
-    return Split(list(pool.sources), paths, draw_labelled(truth, n_old), classes[:n_old], truth, classes[n_old:])
+    labels = draw_labelled(truth, n_old, labelled_share, split_seed)
+    return Split(list(pool.sources), paths, labels, classes[:n_old], truth, classes[n_old:])
 
 
 def describe(split: Split) -> dict[str, int | str]:
@@ -406,15 +447,25 @@ def content_hash(source: Source) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
-def view(image: Image.Image, size: int, rng: random.Random | None = None, jitter: float = 0.0) -> np.ndarray:
-    """8-bit pixels (size, size, 3), resampled bicubically.
+def view(
+    image: Image.Image,
+    size: int,
+    rng: random.Random | None = None,
+    jitter: float = 0.0,
+    squash: bool = False,
+    crop: float = 1.0,
+    resample: int = Image.Resampling.BICUBIC,
+) -> np.ndarray:
+    """8-bit pixels (size, size, 3) of a square of the image, or with `squash` of a part that has the image's own shape.
 
-    Without `rng`: the short side to `size`, and the centre. With it: the short side to size·256/224, a random crop, a flip
-    with probability ½, and brightness, contrast and saturation each scaled by 1 ± `jitter`.
+    Without `rng`: the centre, `crop` of the short side long. With it: a random part 224/256 of that side long, a flip with
+    probability ½, and brightness, contrast and saturation each scaled by 1 ± `jitter`.
     """
-    side = min(image.size) * (224 / 256 if rng else 1)
-    x, y = ((length - side) * (rng.random() if rng else 0.5) for length in image.size)
-    image = image.resize((size, size), Image.Resampling.BICUBIC, box=(x, y, x + side, y + side))
+    share = 224 / 256 if rng else crop
+    width, height = (share * (length if squash else min(image.size)) for length in image.size)
+    x = (image.width - width) * (rng.random() if rng else 0.5)
+    y = (image.height - height) * (rng.random() if rng else 0.5)
+    image = image.resize((size, size), resample, box=(x, y, x + width, y + height))
     if rng and rng.random() < 0.5:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     if rng and jitter:
@@ -423,9 +474,10 @@ def view(image: Image.Image, size: int, rng: random.Random | None = None, jitter
     return np.asarray(image)
 
 
-def seeded_view(source: Source, content: str, number: int, size: int, jitter: float = 0.0) -> np.ndarray:
+def seeded_view(source: Source, content: str, number: int, size: int, jitter: float = 0.0, **framing: Any) -> np.ndarray:
     """View 0 is plain. Any other is drawn from the image's content hash and the view's number alone."""
-    return view(load_image(source, 2 * size), size, random.Random(f"{content}-{number}") if number else None, jitter)
+    rng = random.Random(f"{content}-{number}") if number else None
+    return view(load_image(source, 2 * size), size, rng, jitter, **framing)
 
 
 def balanced_batches(labelled: torch.Tensor, batch_size: int, rng: np.random.Generator) -> Iterator[torch.Tensor]:

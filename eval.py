@@ -2,8 +2,9 @@
 
     python eval.py runs/*                                   # All, Old and New, beside the published figures
     python eval.py runs/* --format latex --columns all,nmi,k,baseline.all
+    python eval.py runs/* --format latex --wide             # for a paper: datasets as columns, the best in bold
 
-Runs share a row only if they differ in nothing but the seed. std is the sample standard deviation.
+Runs share a row only if they differ in nothing but the seed, not even in their code. std is the sample standard deviation.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import io
 import json
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from sklearn import metrics
 
 PUBLISHED = Path(__file__).parent / "assets" / "published.csv"
 FORMAT = 1  # the newest results.json that this file reads
+HIGHER_IS_BETTER = ("all", "old", "new", "nmi", "ari", "rho", "variance_ratio", "silhouette")
 Result = dict[str, Any]
 
 
@@ -56,28 +58,66 @@ def scores(labels: np.ndarray, predictions: np.ndarray, is_old: np.ndarray) -> d
     }
 
 
-def same_class(neighbours: np.ndarray, labels: np.ndarray) -> float | None:
-    """The share of a graph's edges that join two images of one class. neighbours: indices (N, k)."""
-    return float((labels[neighbours] == labels[:, None]).mean()) if neighbours.size else None
+def same_class(neighbours: np.ndarray, labels: np.ndarray, rows: np.ndarray | None = None) -> float | None:
+    """The share of a graph's edges that join two images of one class. neighbours: k indices for each image, or each of `rows`."""
+    if not neighbours.size:
+        return None
+    own = labels if rows is None else labels[rows]
+    return float((labels[neighbours] == own[:, None]).mean())
 
 
-def consistency(z: np.ndarray, labels: np.ndarray, k: int = 10) -> float | None:
-    """ρ, by our definition: `same_class` of the cosine k-nearest-neighbour graph of unit rows z (N, d)."""
-    similarity = z @ z.T
-    np.fill_diagonal(similarity, -np.inf)
-    return same_class(np.argsort(-similarity, axis=1)[:, : min(k, len(z) - 1)], labels)
+def consistency(z: np.ndarray, labels: np.ndarray, k: int = 10, rows: np.ndarray | None = None) -> float | None:
+    """ρ, by our definition: `same_class` of the cosine k-nearest-neighbour graph of unit rows z (N, d).
+
+    With `rows` only their edges count. Their neighbours are still sought among all N, since within a sample of many classes
+    most images would have no k classmates.
+    """
+    rows = np.arange(len(z)) if rows is None else rows
+    k = min(k, len(z) - 1)
+    neighbours = []
+    for block in np.array_split(rows, 1 + len(rows) * len(z) // 2**25):
+        distance = -(z[block] @ z.T)
+        distance[np.arange(len(block)), block] = np.inf
+        neighbours.append(np.argpartition(distance, k, axis=1)[:, :k].copy())
+    return same_class(np.concatenate(neighbours), labels, rows)
+
+
+def _by_class(z: np.ndarray, labels: np.ndarray) -> Iterator[np.ndarray]:
+    return (z[labels == label].astype(np.float64) for label in np.unique(labels))
 
 
 def variance_ratio(z: np.ndarray, labels: np.ndarray) -> float:
     """The variance between classes over that within them, each summed over dimensions and images."""
-    within = sum(float(((z[labels == c] - z[labels == c].mean(0)) ** 2).sum()) for c in np.unique(labels))
-    return (float(((z - z.mean(0)) ** 2).sum()) - within) / max(within, 1e-12)
+    mean = z.mean(0, dtype=np.float64)
+    between = within = 0.0
+    for members in _by_class(z, labels):
+        between += len(members) * float(((members.mean(0) - mean) ** 2).sum())
+        within += float(((members - members.mean(0)) ** 2).sum())
+    return between / max(within, 1e-12)
 
 
-def measures(z: np.ndarray, labels: np.ndarray) -> dict[str, float | None]:
-    """How well unit rows z (N, d) keep classes apart. Memory grows as N², so give a sample."""
-    silhouette = float(metrics.silhouette_score(z, labels, metric="cosine")) if 1 < len(set(labels)) < len(z) else None
-    return {"rho": consistency(z, labels), "variance_ratio": variance_ratio(z, labels), "silhouette": silhouette}
+def _silhouette(z: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> float | None:
+    """The mean silhouette of `rows` among all N. Under cosine distance a class's mean gives the mean distance to its images."""
+    _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    if not 1 < len(sizes) < len(z):
+        return None
+    distance = 1 - z[rows] @ np.stack([members.mean(0) for members in _by_class(z, labels)]).T  # (rows, classes)
+    own_class = np.arange(len(rows)), classes[rows]
+    size = sizes[classes[rows]]
+    own = distance[own_class] * size / np.maximum(size - 1, 1)
+    distance[own_class] = np.inf
+    other = distance.min(1)
+    return float(((other - own) / np.maximum(own, other).clip(min=1e-6) * (size > 1)).mean())
+
+
+def measures(z: np.ndarray, labels: np.ndarray, rows: np.ndarray | None = None) -> dict[str, float | None]:
+    """How well unit rows z (N, d) keep classes apart. Time grows as N², unless ρ and the silhouette are averaged over `rows`."""
+    rows = np.arange(len(z)) if rows is None else rows
+    return {
+        "rho": consistency(z, labels, rows=rows),
+        "variance_ratio": variance_ratio(z, labels),
+        "silhouette": _silhouette(z, labels, rows),
+    }
 
 
 # Tables
@@ -101,27 +141,59 @@ def read_runs(folders: Iterable[Path]) -> list[Result]:
     return results
 
 
+def code(result: Result) -> str:
+    """The hash of the source that a run was trained with."""
+    return result.get("code", "unrecorded")
+
+
+def mix_code(results: Iterable[Result]) -> list[Result]:
+    """The runs as if one version of the code had made them all."""
+    return [result | {"code": ""} for result in results]
+
+
 def group(results: Iterable[Result]) -> list[list[Result]]:
-    """Runs with the same settings, data and weights. A seed counts once, however many folders hold it."""
+    """Runs with the same name, settings, data, weights and code. A seed counts once, however many folders hold it.
+
+    A flag that only some of a method's runs record was added or removed between them, and counts only where it was changed.
+    """
+    results = list(results)
+    recorded_by_all: dict[tuple[str, str], set[str]] = {}
+    for result in results:
+        names = set(result["settings"]) - {"seed"}
+        recorded_by_all.setdefault((result["settings"]["method"], code(result)), names).intersection_update(names)
+
     groups: dict[str, dict[int, Result]] = {}
     for result in results:
-        key = json.dumps([result["settings"] | {"seed": 0}, result["data"], result["weights"]], sort_keys=True)
-        if groups.setdefault(key, {}).setdefault(result["seed"], result) is not result:
+        settings = {name: result["settings"][name] for name in recorded_by_all[result["settings"]["method"], code(result)]}
+        key = [result.get("name", ""), code(result), settings, result["changes"], result["data"], result["weights"]]
+        by_seed = groups.setdefault(json.dumps(key, sort_keys=True), {})
+        if by_seed.setdefault(result["seed"], result) is not result:
             print(f"left out, as a repeat of seed {result['seed']}: {result['folder']}", file=sys.stderr)
-    return [list(runs.values()) for runs in groups.values()]
+    return [list(by_seed.values()) for by_seed in groups.values()]
 
 
 def flags(result: Result) -> list[str]:
     """What the run's command line changed, one flag each."""
-    changes = {name.replace("_", "-"): value for name, value in result["changes"].items()}
-    return [
-        f"--{'no-' * (not v)}{name}" if isinstance(v, bool) else f"--{name} {shlex.quote(str(v))}" for name, v in changes.items()
-    ]
+    written = []
+    for setting, value in result["changes"].items():
+        name = setting.replace("_", "-")
+        if isinstance(value, bool):
+            written.append(f"--{name}" if value else f"--no-{name}")
+        else:
+            written.append(f"--{name} {shlex.quote(str(value))}")
+    return written
+
+
+def method_name(result: Result) -> str:
+    """Its --name, or else its method."""
+    return result.get("name") or result["settings"]["method"]
 
 
 def data_name(result: Result) -> str:
-    s = result["settings"]
-    return f"{Path(s['data_root']).name}/" if s["dataset"] == "folder" else s["dataset"] or f"{Path(s['unlabelled']).name}/"
+    settings = result["settings"]
+    if settings["dataset"] == "folder":
+        return f"{Path(settings['data_root']).name}/"
+    return settings["dataset"] or f"{Path(settings['unlabelled']).name}/"
 
 
 def lookup(result: Result, column: str) -> float | None:
@@ -132,12 +204,19 @@ def lookup(result: Result, column: str) -> float | None:
     return value if isinstance(value, int | float) else None
 
 
+def _values(runs: Sequence[Result], column: str) -> list[float]:
+    return [value for run in runs if (value := lookup(run, column)) is not None]
+
+
 def spread(runs: Sequence[Result], column: str) -> str:
-    values = [value for run in runs if (value := lookup(run, column)) is not None]
+    values = _values(runs, column)
     if not values:
         return "-"
-    digits = 0 if len(set(values)) == 1 and isinstance(values[0], int) else 2 if column.startswith(("measures", "trust")) else 1
-    return f"{np.mean(values):.{digits}f}" + (f" ± {np.std(values, ddof=1):.{digits}f}" if len(values) > 1 and digits else "")
+    if len(set(values)) == 1 and isinstance(values[0], int):
+        return str(values[0])
+    digits = 2 if column.startswith(("measures", "trust")) else 1
+    mean = f"{np.mean(values):.{digits}f}"
+    return f"{mean} ± {np.std(values, ddof=1):.{digits}f}" if len(values) > 1 else mean
 
 
 def published_rows() -> list[dict[str, str]]:
@@ -147,71 +226,145 @@ def published_rows() -> list[dict[str, str]]:
 
 def published(result: Result) -> str:
     """The paper's figure for this method and dataset, in the variant that shares most flags with the run."""
-    s, given, matches = result["settings"], set(flags(result)), []
+    if result["changes"].keys() & {"old_classes", "labelled_share", "split_seed"}:  # no paper has that split
+        return "-"
+    settings, given, matches = result["settings"], set(flags(result)), []
     for row in published_rows():
         needed = {f"--{part.strip()}" for part in row["flags"].split("--") if part.strip()}
-        if (row["method"], row["dataset"]) == (s["method"], s["dataset"]) and needed <= given:
-            matches.append((len(needed), " / ".join(filter(None, (row["all"], row["old"], row["new"]))) + f" ({row['source']})"))
+        if (row["method"], row["dataset"]) == (settings["method"], settings["dataset"]) and needed <= given:
+            figures = " / ".join(row[key] for key in ("all", "old", "new") if row[key])
+            matches.append((len(needed), f"{figures} ({row['source']})"))
     return max(matches, key=lambda match: match[0])[1] if matches else "-"
 
 
+def published_table(dataset: str) -> list[list[str]]:
+    rows = [row for row in published_rows() if row["dataset"] == dataset]
+    if not rows:
+        known = ", ".join(sorted({row["dataset"] for row in published_rows()})) or f"none, without {PUBLISHED}"
+        sys.exit(f"error: no published figures are known for {dataset}: --published takes {known}")
+    quoted = [[row[key] for key in ("method", "flags", "all", "old", "new", "source")] for row in rows]
+    return [["method", "flags", "published All", "published Old", "published New", "source"], *quoted]
+
+
 def table(results: Iterable[Result], columns: Sequence[str]) -> list[list[str]]:
-    rows = [["method", "data", "flags", "seeds", "n", *columns, "published All / Old / New"]]
-    for runs in sorted(group(results), key=lambda runs: (data_name(runs[0]), runs[0]["settings"]["method"], flags(runs[0]))):
-        first, seeds = runs[0], " ".join(str(seed) for seed in sorted(run["seed"] for run in runs))
-        about = [first["settings"]["method"], data_name(first), " ".join(flags(first)), seeds, str(first["n_unlabelled"])]
-        rows.append([*about, *(spread(runs, column) for column in columns), published(first)])
-    return rows if any(row[-1] != "-" for row in rows[1:]) else [row[:-1] for row in rows]
+    """A row for each group of runs. It has a column for the code only if that differs, and for published figures if any fit."""
+    rows = []
+    for runs in sorted(group(results), key=lambda runs: (data_name(runs[0]), method_name(runs[0]), flags(runs[0]))):
+        first = runs[0]
+        about = {"method": method_name(first), "data": data_name(first), "flags": " ".join(flags(first)), "code": code(first)}
+        about["seeds"] = " ".join(str(seed) for seed in sorted(run["seed"] for run in runs))
+        about["n"] = str(first["n_unlabelled"])
+        rows.append([*about.values(), *(spread(runs, column) for column in columns), published(first)])
+    header = ["method", "data", "flags", "code", "seeds", "n", *columns, "published All / Old / New"]
+    dropped = set()
+    if len({(row[0], row[3]) for row in rows}) == len({row[0] for row in rows}):
+        dropped.add(header.index("code"))
+    if all(row[-1] == "-" for row in rows):
+        dropped.add(len(header) - 1)
+    return [[cell for i, cell in enumerate(row) if i not in dropped] for row in [header, *rows]]
+
+
+class Best(str):
+    """A cell that `render` sets in bold."""
+
+
+def _row_label(result: Result) -> str:
+    """What a run has in common with the same experiment on other datasets."""
+    of_the_data = ("--known-classes", "--old-classes")
+    own_flags = [flag for flag in flags(result) if not flag.startswith(of_the_data)]
+    return result.get("name") or " ".join([result["settings"]["method"], *own_flags])
+
+
+def wide_table(results: Iterable[Result], columns: Sequence[str]) -> list[list[str]]:
+    """A row for each experiment, and the columns once for each dataset. The highest mean of each score is `Best`."""
+    groups = group(results)
+    cells: dict[str, dict[str, list[Result]]] = {}  # by row, then by dataset
+    for runs in groups:
+        label, dataset = _row_label(runs[0]), data_name(runs[0])
+        if len({code(other[0]) for other in groups if _row_label(other[0]) == label}) > 1:
+            label += f" [code {code(runs[0])}]"
+        other = cells.setdefault(label, {}).setdefault(dataset, runs)
+        if other is not runs:
+            sys.exit(f"error: {other[0]['folder']} and {runs[0]['folder']} differ, and would share a cell: leave one out")
+
+    rows = {label: [label] for label in cells}
+    header = ["method"]
+    for dataset in sorted({data_name(runs[0]) for runs in groups}):
+        for column in columns:
+            header.append(f"{dataset} {column}")
+            shown = {label: spread(by_dataset.get(dataset, []), column) for label, by_dataset in cells.items()}
+            means = {label: float(cell.split()[0]) for label, cell in shown.items() if cell != "-"}
+            for label, cell in shown.items():
+                is_best = column.split(".")[-1] in HIGHER_IS_BETTER and label in means and means[label] == max(means.values())
+                rows[label].append(Best(cell) if is_best else cell)
+    return [header, *rows.values()]
+
+
+def _csv(rows: list[list[str]]) -> str:
+    def safe(cell: str) -> str:
+        if cell == "-":
+            return ""
+        return f"'{cell}" if cell.startswith(tuple("=+-@")) else cell  # so that a spreadsheet does not run it as a formula
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(safe, row) for row in rows)
+    return text.getvalue().rstrip("\n")
+
+
+def _latex(rows: list[list[str]]) -> str:
+    special = {c: rf"\{c}" for c in "&%$#_{}"}
+    special |= {"\\": r"\textbackslash{}", "~": r"\~{}", "^": r"\^{}", "±": r"$\pm$", "²": "$^2$"}
+
+    def written(cell: str) -> str:
+        text = cell.translate(str.maketrans(special)).replace("--", "-{}-")
+        return rf"\textbf{{{text}}}" if isinstance(cell, Best) else text
+
+    head, *body = (" & ".join(map(written, row)) + r" \\" for row in rows)
+    begin = rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}"
+    return "\n".join([begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"])
+
+
+def _markdown(rows: list[list[str]]) -> str:
+    def written(cell: str) -> str:
+        text = cell.replace("|", r"\|").replace("<", r"\<")
+        return f"**{text}**" if isinstance(cell, Best) else text
+
+    head, *body = ("| " + " | ".join(map(written, row)) + " |" for row in rows)
+    return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
+
+
+def _text(rows: list[list[str]]) -> str:
+    rows = [[f"*{cell}*" if isinstance(cell, Best) else cell for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows)
 
 
 def render(rows: list[list[str]], style: str) -> str:
-    if style == "csv":
-        text = io.StringIO()  # a leading ' stops a spreadsheet from running a cell as a formula
-        safe = ([("'" if cell.startswith(tuple("=+-@")) else "") + cell if cell != "-" else "" for cell in row] for row in rows)
-        csv.writer(text, lineterminator="\n").writerows(safe)
-        return text.getvalue().rstrip("\n")
-    if style == "latex":
-        special = {c: rf"\{c}" for c in "&%$#_{}"} | {
-            "\\": r"\textbackslash{}",
-            "~": r"\~{}",
-            "^": r"\^{}",
-            "±": r"$\pm$",
-            "²": "$^2$",
-        }
-        head, *body = (
-            " & ".join(cell.translate(str.maketrans(special)).replace("--", "-{}-") for cell in row) + r" \\" for row in rows
-        )
-        return "\n".join(
-            [rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
-        )
-    if style == "markdown":
-        head, *body = ("| " + " | ".join(cell.replace("|", r"\|").replace("<", r"\<") for cell in row) + " |" for row in rows)
-        return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows)
+    return {"csv": _csv, "latex": _latex, "markdown": _markdown}.get(style, _text)(rows)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="*", type=Path, metavar="RUN")
     parser.add_argument("--format", choices=("text", "markdown", "latex", "csv"), default="text")
-    parser.add_argument("--columns", default="all,old,new,k,baseline.all", help="dotted paths into results.json [%(default)s]")
-    parser.add_argument(
-        "--published", metavar="DATASET", help="list the published figures for a dataset instead, other papers' methods too"
-    )
+    parser.add_argument("--columns", help="dotted paths into results.json [all,old,new, and without --wide k,baseline.all]")
+    parser.add_argument("--wide", action="store_true", help="datasets as columns, with the best of each in bold")
+    parser.add_argument("--mix-code", action="store_true", help="average runs even if the code was edited between them")
+    parser.add_argument("--published", metavar="DATASET", help="list a dataset's published figures instead, other papers' too")
     args = parser.parse_args(argv)
     if args.published:
-        quoted = [
-            [row[key] for key in ("method", "flags", "all", "old", "new", "source")]
-            for row in published_rows()
-            if row["dataset"] == args.published
-        ]
-        print(render([["method", "flags", "published All", "published Old", "published New", "source"], *quoted], args.format))
+        print(render(published_table(args.published), args.format))
         return
-    results, columns = read_runs(args.runs), args.columns.split(",")
+
+    results = read_runs(args.runs)
+    columns = (args.columns or ("all,old,new" if args.wide else "all,old,new,k,baseline.all")).split(",")
     if unknown := [column for column in columns if not any(column.split(".")[0] in result for result in results)]:
         sys.exit(f"error: no run has the column {unknown[0]}: --columns takes keys of results.json")
-    print(render(table(results, columns), args.format))
+    if args.mix_code:
+        results = mix_code(results)
+    print(render((wide_table if args.wide else table)(results, columns), args.format))
+    if len({(method_name(result), code(result)) for result in results}) > len(set(map(method_name, results))):
+        print("runs of different code are kept apart: --mix-code averages them", file=sys.stderr)
     print(f"n counts the images scored: {' or '.join(sorted({result['scored_on'] for result in results}))}", file=sys.stderr)
 
 

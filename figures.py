@@ -22,10 +22,11 @@ from matplotlib.ticker import MaxNLocator
 
 import data
 import files
-from eval import Result, data_name, flags, group, lookup, read_runs
-from launch import one_line_errors
+from eval import Result, code, data_name, flags, group, lookup, method_name, mix_code, read_runs
+from launch import load_dataset, one_line_errors
 from report import colour, flatten
 from run import RunError, load
+from settings import restore
 
 _AXES = {
     "nu": "ν",
@@ -39,10 +40,12 @@ _AXES |= {"all": "All (%)", "old": "Old (%)", "new": "New (%)", "nmi": "NMI (%)"
 
 
 def label(result: Result, results: Sequence[Result], hidden: str = "") -> str:
-    """The data, the method and the flags that not all of the runs share."""
+    """The data, the method, and the flags and the code that not all of the runs share."""
     shared = set.intersection(*(set(flags(other)) for other in results))
     own = [flag for flag in flags(result) if flag not in shared and flag.split()[0] != "--" + hidden.replace("_", "-")]
-    return " ".join([data_name(result), result["settings"]["method"], *own])
+    if len({code(other) for other in results if method_name(other) == method_name(result)}) > 1:
+        own.append(f"[code {code(result)}]")
+    return " ".join([data_name(result), method_name(result), *own])
 
 
 def _panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure, Any]:
@@ -125,13 +128,11 @@ def k_estimates(results: Sequence[Result]) -> Figure:
 def words(result: Result) -> Figure:
     if not result.get("examples"):
         raise RunError(f"{result['folder']} has no words to show: give a run of --method vlc")
-    s = result["settings"]
-    split = (
-        data.load_split(s["dataset"], Path(s["data_root"]), s["known_classes"] or None, not s["inductive"])
-        if s["dataset"]
-        else None
-    )
-    sources = dict(zip(split.paths, split.sources, strict=True)) if split else {}
+    settings = restore(result["settings"])
+    sources = {}
+    if settings.dataset:
+        split = load_dataset(settings, train=not settings.inductive)
+        sources = dict(zip(split.paths, split.sources, strict=True))
     figure, panels = _panels(2, 8, 1.6, 2)
     for axes in panels.flat:
         axes.axis("off")
@@ -150,10 +151,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--by", default="eps", help="sweep: the setting on the x axis [%(default)s]")
     parser.add_argument("--y", default="all", help="sweep and curves: the scores, with commas between them [%(default)s]")
+    parser.add_argument("--mix-code", action="store_true", help="average runs even if the code was edited between them")
     args = parser.parse_args(argv)
     if args.out.suffix not in (".png", ".pdf", ".svg"):
         parser.error("--out must end in .png, .pdf or .svg")
     results, ys, image = read_runs(args.runs), args.y.split(","), io.BytesIO()
+    if args.mix_code:
+        results = mix_code(results)
     with one_line_errors(), matplotlib.rc_context({"text.parse_math": False}):
         if args.figure != "words" and (blind := [result["folder"] for result in results if result["all"] is None]):
             raise RunError(f"{blind[0]} has no ground truth to draw: give runs on a --dataset")

@@ -1,24 +1,26 @@
 """Writing files whole or not at all, and CSV in which a user's text stays text."""
 
+import contextlib
 import csv
 import io
 import json
 import os
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
-def write(file: Path, *parts: bytes | memoryview, durable: bool = True) -> None:
-    """Replace the file in one step. Without `durable`, a power cut may leave it damaged: the cache checks for that."""
+@contextlib.contextmanager
+def writing(file: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """A stream that replaces the file in one step. Without `durable`, a power cut may damage it: the cache checks for that."""
     temporary = file.with_name(f".{file.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with temporary.open("wb") as stream:
-            stream.writelines(parts)
+            yield stream
             if durable:
                 stream.flush()
                 os.fsync(stream.fileno())
@@ -28,6 +30,11 @@ def write(file: Path, *parts: bytes | memoryview, durable: bool = True) -> None:
     finally:
         if temporary.exists():
             temporary.unlink()
+
+
+def write(file: Path, *parts: bytes | memoryview, durable: bool = True) -> None:
+    with writing(file, durable) as stream:
+        stream.writelines(parts)
 
 
 def write_json(file: Path, value: Any) -> None:

@@ -1,9 +1,10 @@
 """What happens around a training loop: flags, data, the run's folder, and errors told in one line.
 
-The hidden labels stop here. A method gets a `Job` without them, and only `results.finish` reads them.
+The hidden labels stop here. A method gets a `Job` without them, and only `results` reads them.
 """
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -16,15 +17,15 @@ import data
 import parallel
 import photos
 import results
-import settings
 from backend import Backend, DeviceError, Images
-from cache import digest, in_threads, say
+from cache import digest
+from console import in_threads, say
 from data import DataError, MissingData, Split
 from encoders import WeightsError
-from rta import LexiconError
-from run import Run, RunError, read_json
-from settings import Settings
-from training import Job, Outcome
+from rta import LexiconError, read_lexicon
+from run import Board, Run, RunError, as_stored, read_json
+from settings import Settings, parse
+from training import EarlierRun, Job, Outcome
 
 
 @contextlib.contextmanager
@@ -42,18 +43,23 @@ def one_line_errors() -> Iterator[None]:
 
 
 def load_dataset(s: Settings, train: bool = True) -> Split:
-    root, known = Path(s.data_root), s.known_classes or None
+    root = Path(s.data_root)
+    old_classes = read_lexicon(Path(s.old_classes)) if s.old_classes else ()
+
+    def load() -> Split:
+        return data.load_split(s.dataset, root, s.known_classes or None, train, old_classes, s.labelled_share, s.split_seed)
+
     try:
-        return data.load_split(s.dataset, root, known, train)
+        return load()
     except MissingData:
         if not (train and data.DATASETS[s.dataset].download):
             raise
     parallel.on_first(lambda: data.download(s.dataset, root))
-    return data.load_split(s.dataset, root, known)
+    return load()
 
 
 def three_sets(s: Settings, split: Split) -> tuple[Split, Split, Split]:
-    """The pool that is trained on, the set that VLC validates on, and the set that is scored."""
+    """The pool that is trained on, the set that is validated on, and the set that is scored."""
     if s.inductive:
         fifth, rest = np.split(np.random.RandomState(0).permutation(len(split.labels)), [len(split.labels) // 5])
         lost = [label for label in range(len(split.old_classes)) if label not in split.labels[rest]]
@@ -61,7 +67,7 @@ def three_sets(s: Settings, split: Split) -> tuple[Split, Split, Split]:
         test = load_dataset(s, train=False)
         unseen = replace(test, labels=np.full_like(test.labels, -1))
         return split.subset(np.sort(np.concatenate([rest, fifth[moved]]))), split.subset(np.sort(fifth[~moved])), unseen
-    if s.script == "vlc" and s.dataset:
+    if s.rules.validates and s.dataset:
         with contextlib.suppress(MissingData):
             test = load_dataset(s, train=False)
             if (test.labels >= 0).any() and all(not isinstance(x, str) or Path(x).exists() for x in test.sources[:1]):
@@ -82,47 +88,94 @@ def given_k(s: Settings, pool: Split) -> int | None:
     return k
 
 
-def _run(s: Settings, train: Callable[[Job], Outcome], stack: contextlib.ExitStack) -> None:
-    backend = Backend(s)
-    split, skipped = (
-        (load_dataset(s), []) if s.dataset else photos.load(Path(s.labelled), Path(s.unlabelled), backend.cache_dir, s.export)
-    )
-    pool, validation, scored = sets = three_sets(s, split)
-    k = given_k(s, pool)
-    if pool.labels.max() < 0:
-        raise DataError("the split labels no image: give more --known-classes, or more images of them")
-    if s.export:
-        parallel.on_first(lambda: photos.check_export(Path(s.export), scored))
-    run = Run(s)
+def _hashed(split: Split) -> Images:
+    return Images(split.sources, in_threads(data.content_hash, split.sources, "reading images"), torch.from_numpy(split.labels))
+
+
+def _data_hash(settings: Settings, pool: Split, distinct_sets: Sequence[Images]) -> str:
+    text_files = (settings.vocabulary, settings.tags, settings.attributes, settings.captions)
+    texts = [data.content_hash(name) for name in text_files if Path(name).is_absolute()]
+    contents = [(images.hashes, images.labels.tolist()) for images in distinct_sets]
+    return digest(contents, texts, pool.paths, pool.old_classes)
+
+
+def _dropped_names(settings: Settings, pool: Split) -> list[str]:
+    if not settings.drop_class_names:
+        return []
+    return [*pool.new_classes, *(pool.old_classes if settings.rules.drops_old_names else ())]
+
+
+def _load(settings: Settings, backend: Backend) -> tuple[tuple[Split, Split, Split], photos.Skipped]:
+    if settings.dataset:
+        split, skipped = load_dataset(settings), photos.Skipped()
+    else:
+        split, skipped = photos.load(Path(settings.labelled), Path(settings.unlabelled), backend.cache_dir, settings.export)
+    if split.labels.max() < 0:
+        raise DataError("the split labels no image: give more --known-classes, or a larger --labelled-share")
+    if split.labels.min() >= 0:
+        raise DataError("the split leaves no image unlabelled: give fewer --known-classes, or a smaller --labelled-share")
+    return three_sets(settings, split), skipped
+
+
+def _train(job: Job, train: Callable[[Job], Outcome], pool: Split) -> Outcome:
+    say(f"{(pool.labels >= 0).sum():,} labelled and {(pool.labels < 0).sum():,} unlabelled images, on {job.backend.device}")
+    torch.manual_seed(job.settings.seed)
+    if not job.settings.tensorboard or parallel.rank() > 0:
+        return train(job)
+    job.run.board = Board(job.run.folder / "tensorboard")
+    say(f"live curves: tensorboard --logdir {job.run.folder.parent}")
+    with contextlib.closing(job.run.board), results.live_scores(job.run, pool):
+        return train(job)
+
+
+def _run(settings: Settings, train: Callable[[Job], Outcome], stack: contextlib.ExitStack) -> None:
+    if settings.tensorboard:
+        Board.check_installed()
+    backend = Backend(settings)
+    sets, skipped = _load(settings, backend)
+    pool, validation, scored = sets
+    k = given_k(settings, pool)
+    if settings.export:
+        parallel.on_first(lambda: photos.check_export(Path(settings.export), scored))
+
+    script = Path(inspect.getfile(train)) if inspect.isfunction(train) else None
+    run = Run(settings, script if script and script.is_file() else None)
     stack.callback(run.lock.release)
-    images = {
-        key: Images(part.sources, in_threads(data.content_hash, part.sources, "reading images"), torch.from_numpy(part.labels))
-        for key, part in {id(part): part for part in sets}.items()
-    }
-    texts = [data.content_hash(name) for name in (s.vocabulary, s.tags, s.attributes, s.captions) if Path(name).is_absolute()]
-    contents = [(part.hashes, part.labels.tolist()) for part in images.values()]
-    run.confirm("data", digest(contents, texts, pool.paths, pool.old_classes), "images, labels or text files")
+    distinct = {id(split): split for split in sets}  # one set often serves as all three
+    images = {key: _hashed(split) for key, split in distinct.items()}
+    run.confirm("data", _data_hash(settings, pool, list(images.values())), "images, labels or text files")
+
     if run.finished:
         say(f"{run.folder} is finished")
     else:
-        say(f"{(pool.labels >= 0).sum():,} labelled and {(pool.labels < 0).sum():,} unlabelled images, on {backend.device}")
-        dropped = [*pool.new_classes, *(pool.old_classes if s.script == "vlc" else ())] if s.drop_class_names else []
-        torch.manual_seed(s.seed)
         job = Job(
-            s, backend, run, images[id(pool)], images[id(validation)], images[id(scored)], k, len(pool.old_classes), dropped
+            settings,
+            backend,
+            run,
+            pool=images[id(pool)],
+            validation=images[id(validation)],
+            scored=images[id(scored)],
+            k=k,
+            n_old=len(pool.old_classes),
+            dropped_names=_dropped_names(settings, pool),
+            earlier=EarlierRun(Path(settings.init_from), pool.old_classes) if settings.init_from else None,
         )
-        outcome = train(job)
-        if parallel.rank() == 0:
-            results.finish(run, scored, int((pool.labels >= 0).sum()), outcome, skipped)
+        outcome = _train(job, train, pool)
+        n_labelled = int((pool.labels >= 0).sum())
+        if parallel.rank() == 0 and settings.inductive:
+            results.finish(run, scored, n_labelled, outcome, skipped, unscored=[pool, validation])
+        elif parallel.rank() == 0:
+            results.finish(run, scored, n_labelled, outcome, skipped)
+
     if parallel.rank() == 0:
         print(results.summary(run.folder, read_json(run.folder / "results.json")))
-        if s.export:
-            photos.export(Path(s.export), scored, run.folder / "predictions.csv", s.export_as == "copy")
+        if settings.export:
+            photos.export(Path(settings.export), scored, run.folder / "predictions.csv", settings.export_as == "copy")
     parallel.wait()
 
 
 def main(script: str, train: Callable[[Job], Outcome], argv: Sequence[str] | None, description: str | None) -> None:
-    s = settings.parse(script, argv, description)
+    settings = parse(script, argv, description)
     with one_line_errors(), contextlib.ExitStack() as stack:
-        _run(s, train, stack)
+        _run(as_stored(settings), train, stack)
     parallel.stop()

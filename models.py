@@ -53,12 +53,21 @@ class Attention(nn.Module):
         for layer in (self.q, self.v, self.out):
             nn.init.zeros_(layer.bias)
 
-    def forward(self, query: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """query (n, dim), tokens (n, T, token_dim) -> the output (n, dim) and the weights (n, T), averaged over heads."""
+    def forward(self, query: Tensor, tokens: Tensor, frozen_tokens: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """query (n, dim), tokens (n, T, token_dim) -> the output (n, dim) and the weights (n, T), averaged over heads.
+
+        `frozen_tokens` act as if joined to the end of `tokens`. Kept apart, they are spared a gradient.
+        """
         q = self.q(query).unflatten(1, (self.heads, -1))  # (n, H, dim/H)
         folded = torch.einsum("nhe,hed->nhd", q * q.shape[2] ** -0.5, self.k.weight.unflatten(0, (self.heads, -1)))
-        weights = (folded @ tokens.mT).softmax(2)  # (n, H, T)
-        values = torch.einsum("nhd,hed->nhe", weights @ tokens, self.v.weight.unflatten(0, (self.heads, -1)))
+        if frozen_tokens is None:
+            weights = (folded @ tokens.mT).softmax(2)  # (n, H, T)
+            pooled = weights @ tokens
+        else:
+            frozen_tokens, count = frozen_tokens.to(folded.dtype), tokens.shape[1]
+            weights = torch.cat([folded @ tokens.mT, folded @ frozen_tokens.mT], 2).softmax(2)
+            pooled = weights[..., :count] @ tokens + weights[..., count:] @ frozen_tokens
+        values = torch.einsum("nhd,hed->nhe", pooled, self.v.weight.unflatten(0, (self.heads, -1)))
         return self.out(values.flatten(1) + self.v.bias), weights.mean(1)
 
 
@@ -77,11 +86,11 @@ class ImagePrototype(nn.Module):
         if residual and self.attention:
             nn.init.zeros_(self.attention.out.weight)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, frozen_tokens: Tensor | None = None) -> Tensor:
         h = tokens[:, 0]
         if self.attention is None:
             return F.normalize(self.head(h).float(), dim=1)
-        v = self.attention(h, tokens)[0]
+        v = self.attention(h, tokens, frozen_tokens)[0]
         return F.normalize((h + v if self.residual else v).float(), dim=1)
 
 

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 import files
-from cache import Store, in_threads, say
+from cache import Store
+from console import in_threads, say
 from data import IMAGE_SUFFIXES, MAX_PIXELS, DataError, Split, content_hash, list_images, load_image
 
 Skipped = list[tuple[str, str]]  # path and reason

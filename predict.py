@@ -16,12 +16,12 @@ import photos
 import train_ssr2
 import train_vlc
 from backend import Backend, Images
-from cache import in_threads
+from console import in_threads
 from data import DataError, content_hash, list_images
 from launch import one_line_errors
 from results import write_predictions
 from run import CHECKPOINT, RunError, load, read_json
-from settings import CACHE_DIR, Settings, option
+from settings import CACHE_DIR, option, restore
 
 ENCODERS = ("image_encoder", "text_encoder", "retriever")
 
@@ -40,11 +40,12 @@ def predict(folder: Path, inputs: Sequence[str], out: Path, **local: str) -> int
     photos.announce(skipped, len(skipped))
     if not paths:
         raise DataError(f"{inputs[0]} holds no readable image: give image files or folders of them")
-    s = Settings(**result["settings"] | {"precision": result["precision"]} | local)
-    backend = Backend(s, keep=False)
+    settings = restore(result["settings"] | {"precision": result["precision"]} | local)
+    backend = Backend(settings, keep=False)
     images = Images(paths, in_threads(content_hash, paths, "reading images"), torch.full((len(paths),), -1))
     backend.expected = result["weights"]
-    clusters, confidence = (train_ssr2 if s.script == "ssr2" else train_vlc).predict(backend, images, tensors, facts)
+    script = train_ssr2 if settings.script == "ssr2" else train_vlc
+    clusters, confidence = script.predict(backend, images, tensors, facts)
     write_predictions(out, paths, clusters, confidence, result["names"], result["n_old"])
     return len(paths)
 

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from cache import in_threads
 from cluster import class_means, sample
+from console import in_threads
 from data import DataError, Source, Split, load_image, view
 
 THUMBNAILS = 2400  # at most, over all clusters; the first 1,200 clusters get two each

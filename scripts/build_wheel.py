@@ -1,7 +1,9 @@
 """Build hooks that turn the flat checkout into the package `ssr2_vlc`, so that no top-level `data` or `eval` gets installed."""
 
-import re
+import ast
+import runpy
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,39 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 PACKAGE = "ssr2_vlc"
+SCRIPTS = ("train_ssr2.py", "train_vlc.py", "predict.py", "eval.py", "figures.py")  # the wheel holds these and what they import
+
+
+def _relative(node: ast.Import | ast.ImportFrom, siblings: Collection[str], depth: int) -> str:
+    """The statement with its imports of sibling modules made relative, on one line; or nothing, if it has none."""
+    dots = "." * depth
+    if isinstance(node, ast.ImportFrom):
+        if node.level == 0 and str(node.module).split(".")[0] in siblings:
+            return ast.unparse(ast.ImportFrom(node.module, node.names, depth))
+        return ""
+    if not any(alias.name.split(".")[0] in siblings for alias in node.names):
+        return ""
+    statements = []
+    for alias in node.names:
+        parent, _, child = alias.name.rpartition(".")
+        if alias.name.split(".")[0] not in siblings:
+            statements.append(f"import {ast.unparse(alias)}")
+        elif parent and not alias.asname:
+            raise ValueError(f"write `from {parent} import {child}` instead of `import {alias.name}`")
+        else:
+            statements.append(f"from {dots}{parent} import {ast.unparse(ast.alias(child, alias.asname))}")
+    return "; ".join(statements)
+
+
+def with_relative_imports(source: bytes, siblings: Collection[str], depth: int) -> bytes:
+    """`depth` is 1 for a top-level file, and 2 for one in a folder."""
+    lines = source.splitlines(keepends=True)
+    imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
+    for node in sorted(imports, key=lambda node: (node.lineno, node.col_offset), reverse=True):
+        if statement := _relative(node, siblings, depth):
+            first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
+            lines[first : last + 1] = [lines[first][: node.col_offset] + statement.encode() + lines[last][node.end_col_offset :]]
+    return b"".join(lines)
 
 
 class Requirements(MetadataHookInterface):
@@ -21,12 +56,12 @@ class RelativeImports(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self.scratch = tempfile.TemporaryDirectory()
         root, package = Path(self.root), Path(self.scratch.name)
-        modules = [file for file in root.glob("*.py") if file.name != "bench.py"]
-        sibling = "|".join(file.stem for file in modules)
-        for file in modules:
-            source = re.sub(rf"^from ({sibling}) import", r"from .\1 import", file.read_text(encoding="utf-8"), flags=re.M)
-            source = re.sub(rf"^import ({sibling})\b", r"from . import \1", source, flags=re.M)
-            (package / file.name).write_text(source, encoding="utf-8")
+        reachable = runpy.run_path(str(root / "run" / "source.py"))["reachable"]
+        modules = [file.relative_to(root) for file in reachable(root, [root / name for name in SCRIPTS])]
+        siblings = {module.parts[0].removesuffix(".py") for module in modules}
+        for module in modules:
+            (package / module).parent.mkdir(parents=True, exist_ok=True)
+            (package / module).write_bytes(with_relative_imports((root / module).read_bytes(), siblings, len(module.parts)))
         (package / "__init__.py").touch()
         build_data["force_include"] |= {str(package): PACKAGE, str(root / "assets"): f"{PACKAGE}/assets"}
 

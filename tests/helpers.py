@@ -1,6 +1,7 @@
 import csv
 import itertools
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,13 @@ import train_vlc
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+RELEASED_MODULES = json.loads((ROOT / "tests/golden/interface.json").read_text())["modules"]
 COLOURS = [(230, 30, 30), (30, 230, 30), (30, 30, 230), (230, 230, 30), (230, 30, 230), (30, 230, 230)]
 both_scripts = pytest.mark.parametrize("script", ["ssr2", "vlc"])
+
+
+def copy_of_the_checkout(folder):
+    return shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "datasets", "tests"))
 
 
 def paint(file, colour, rng):

@@ -1,4 +1,4 @@
-"""The end of a run: names for the clusters, the only scoring against hidden labels, and the files that the user gets."""
+"""The files that a finished run gives its user, and the names of its clusters."""
 
 import shutil
 from collections.abc import Sequence
@@ -9,19 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import eval as metrics
 import files
 import report
 import rta
-from cluster import sample
 from data import Split
 from photos import Skipped
-from run import Run, load, save
+from run import FORMAT, Run
 from training import Outcome, Vocabulary
 
-MEASURED = 3000  # unlabelled images that the embedding measures and figures are computed on
+from .scoring import ACCURACIES, against_truth, score
+
 COLUMNS = ("path", "cluster", "name", "known", "confidence")
-ACCURACIES = ("all", "old", "new", "nmi", "ari")
 
 
 def name_clusters(
@@ -48,57 +46,38 @@ def write_predictions(
     files.write_csv(file, COLUMNS, ((path, c, names[c], "true" if c < n_old else "false", f"{p:.4f}") for path, c, p in rows))
 
 
-def _score(split: Split, clusters: Tensor, rows: np.ndarray) -> dict[str, float | None]:
-    """`clusters` are those of `rows`."""
-    if split.truth is None:
-        return dict.fromkeys(ACCURACIES)
-    return metrics.scores(split.truth[rows], clusters.numpy(), split.truth[rows] < len(split.old_classes))
+def write_embeddings(file: Path, splits: Sequence[Split], embeddings: Sequence[dict[str, Tensor]]) -> None:
+    """`paths`, and each modality's unit rows in the same order."""
+    arrays: dict[str, Any] = {"format": FORMAT, "paths": [path for split in splits for path in split.paths]}
+    for modality in embeddings[0]:
+        arrays[modality] = torch.cat([part[modality] for part in embeddings]).numpy()
+    with files.writing(file) as stream:
+        np.savez(stream, **arrays)
 
 
-def _curves(folder: Path, split: Split, truth: np.ndarray) -> list[dict[str, Any]]:
-    curves = []
-    for file in sorted(folder.glob("*.safetensors")):
-        kept = load(file, "delete it")[0]
-        rows = kept.pop("rows").numpy()
-        scores = _score(split, kept.pop("clusters"), rows)
-        curves.append(
-            {
-                "epoch": int(file.stem),
-                **scores,
-                **{f"rho_{m}": metrics.same_class(x.numpy(), truth[rows]) for m, x in kept.items()},
-            }
-        )
-    return curves
+def finish(run: Run, split: Split, n_labelled: int, outcome: Outcome, skipped: Skipped, unscored: Sequence[Split] = ()) -> None:
+    """results.json is written last: a folder that has it is finished.
 
-
-def finish(run: Run, split: Split, n_labelled: int, outcome: Outcome, skipped: Skipped) -> None:
-    """results.json is written last: a folder that has it is finished."""
-    s, folder, n_old, truth = run.s, run.folder, len(split.old_classes), split.truth
+    `split` is the set that is scored. Where that is not the pool, `unscored` holds the pool and the validation set.
+    """
+    settings, folder, n_old = run.settings, run.folder, len(split.old_classes)
     rows = np.flatnonzero(split.labels < 0)
-    given = s.num_classes != "auto"
-    result: dict[str, Any] = _score(split, outcome.clusters[rows], rows) | {
+    result: dict[str, Any] = score(split, outcome.clusters[rows], rows) | {
         "k": outcome.k,
-        "k_source": "given" if given else "estimated",
+        "k_source": "estimated" if settings.num_classes == "auto" else "given",
         "clusters_in_use": len(outcome.clusters[rows].unique()),
-        "seed": s.seed,
+        "seed": settings.seed,
         "n_labelled": n_labelled,
         "n_unlabelled": len(rows),
         "n_skipped": len(skipped),
-        "scored_on": "the test split" if s.inductive else "the unlabelled images of the training pool",
-        "baseline": _score(split, outcome.baseline[rows], rows),
+        "scored_on": "the test split" if settings.inductive else "the unlabelled images of the training pool",
+        "baseline": score(split, outcome.baseline[rows], rows),
     }
-    if truth is not None:
-        result["k_true"] = n_old + len(split.new_classes)
-        for key, k, known in [("true_k", result["k_true"], True), ("estimated_k", outcome.facts.get("k_estimate"), False)]:
-            if outcome.cluster_at and k:
-                clusters = outcome.clusters if (k, known) == (outcome.k, given) else outcome.cluster_at(k, known)
-                result[key] = {"k": k, **_score(split, clusters[rows], rows)}
-        some = rows[sample(len(rows), MEASURED).numpy()]
-        spaces = {m: z[some] for m, z in outcome.embeddings.items()} | {f"frozen_{m}": z[some] for m, z in outcome.frozen.items()}
-        result["measures"] = {name: metrics.measures(z.numpy(), truth[some]) for name, z in spaces.items()}
-        result["curves"] = _curves(folder / "curves", split, truth)
-        save(folder / "sample.safetensors", spaces | {"truth": torch.from_numpy(truth[some])}, {})
     result |= outcome.facts | run.config
+    if "k_by_rule" in result:
+        result["k_by_rule"] = {rule: {"k": k} for rule, k in result["k_by_rule"].items()}
+    if split.truth is not None:
+        result |= against_truth(run, split, unscored[0] if unscored else split, outcome)
     for example in result.get("examples", []):
         example["path"] = split.paths[example["row"]]
 
@@ -108,6 +87,8 @@ def finish(run: Run, split: Split, n_labelled: int, outcome: Outcome, skipped: S
     result["n_old"] = n_old
     paths = [split.paths[row] for row in rows]
     write_predictions(folder / "predictions.csv", paths, clusters[rows], outcome.confidence[rows], result["names"], n_old)
+    embedded = [*unscored, split] if outcome.unscored else [split]
+    write_embeddings(folder / "embeddings.npz", embedded, [*outcome.unscored, outcome.embeddings])
     if skipped:
         files.write_csv(folder / "skipped.csv", ("path", "reason"), skipped)
     page = report.render(split, clusters, outcome.confidence, outcome.embeddings["image"], words, result, run.log, skipped)
@@ -126,6 +107,9 @@ def summary(folder: Path, result: dict[str, Any]) -> str:
         scored |= {
             f"{key.replace('_k', ' K')} = {result[key]['k']}": result[key] for key in ("true_k", "estimated_k") if key in result
         }
+        for rule, scores in result.get("k_by_rule", {}).items():
+            if rule != result["settings"].get("k_rule", "silhouette"):
+                scored[f"by {rule}, K = {scores['k']}"] = scores
         for name, scores in scored.items():
             lines.append(
                 f"{name:26}" + "".join("      -" if scores[key] is None else f"{scores[key]:7.1f}" for key in ACCURACIES[:3])

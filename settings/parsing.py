@@ -1,0 +1,122 @@
+"""From a command line to checked settings."""
+
+import argparse
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from console import warn
+from rta import LEXICON_SHA256
+
+from .flags import Settings, complete, defaults, option
+from .idle import idle_flags
+from .methods import METHODS, RULES
+
+_PATHS = ("data_root", "labelled", "unlabelled", "vocabulary", "cache_dir", "export", "out", "old_classes", "init_from")
+_TEXTS = ("tags", "attributes", "captions")
+_MODELS = ("image_encoder", "text_encoder", "retriever")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see --help)\n")
+
+
+def _parser(script: str, description: str | None) -> _Parser:
+    parser = _Parser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, argument_default=argparse.SUPPRESS
+    )
+    shown = defaults(script, "folder", "paper")
+    for f in fields(Settings):
+        if f.metadata["script"] not in ("", script):
+            continue
+        text = f.metadata["help"]
+        if shown[f.name] != "" and f.name != "dataset":
+            text += f" [{shown[f.name]}]"
+        choices = METHODS[script] if f.name == "method" else f.metadata["choices"]
+        kind: dict[str, Any] = {"type": f.type, "metavar": "X" if f.type is str else "N"}
+        if choices:
+            kind = {"choices": choices}
+        if f.type is bool:
+            kind = {"action": argparse.BooleanOptionalAction}
+        parser.add_argument(option(f.name), help=text, **kind)
+    return parser
+
+
+def _problem(settings: Settings, given: Sequence[str]) -> str:
+    """The first thing that is wrong, or nothing."""
+    for f in fields(settings):
+        (least, most), value = f.metadata["range"], getattr(settings, f.name)
+        if f.type in (int, float) and not (least <= value <= most and math.isfinite(value)):
+            return f"{option(f.name)} must be at least {least}" + (f" and at most {most}" if most < math.inf else "")
+    if not bool(settings.labelled) == bool(settings.unlabelled) != bool(settings.dataset):
+        return "give either --dataset, or both --labelled and --unlabelled"
+    if settings.num_classes not in ("", "auto") and not settings.num_classes.isdecimal():
+        return "--num-classes takes a whole number or auto"
+    if not settings.dataset:
+        if settings.known_classes or settings.inductive or settings.drop_class_names:
+            return "--known-classes, --inductive and --drop-class-names need --dataset"
+        if {"old_classes", "labelled_share", "split_seed"} & set(given):
+            return "--old-classes, --labelled-share and --split-seed need --dataset"
+    if settings.old_classes and settings.known_classes:
+        return "give either --old-classes or --known-classes"
+    for name in ("vocabulary", "old_classes"):
+        if getattr(settings, name) and not os.path.isfile(getattr(settings, name)):
+            return f"{option(name)} {getattr(settings, name)} is not a file: check the path"
+    for name in _TEXTS:
+        source = getattr(settings, name)
+        if source not in ("wordnet", *LEXICON_SHA256) and not os.path.exists(source):
+            return f"{option(name)} {source} does not exist: check the path"
+    if {"/", "\\"} & set(settings.name):
+        return "--name is part of a folder's name: give one without a slash"
+    if settings.init_from == settings.out:
+        return "--init-from is this run's own folder: give another --out or a --name"
+
+    method = f"--method {settings.method}"
+    if not settings.retriever and (settings.has_text or settings.vocabulary):
+        return f"{method} needs a --retriever for its text or --vocabulary"
+    if not settings.has_text and settings.alignment != "none":
+        return f"{method} has no text for --alignment to align"
+    if settings.method == "gcd" and settings.representation == "none":
+        return f"{method} needs a loss: give --representation contrastive or ssr2"
+    if not settings.rules.uses_labels and settings.recipe != "paper":
+        return f"{method} uses no labels: give --recipe paper"
+    if settings.recipe != "adaptive" and {settings.whiten, settings.smooth, settings.balance} != {"auto"}:
+        return "--whiten, --smooth and --balance need --recipe adaptive"
+    return ""
+
+
+def _default_folder(values: dict[str, Any]) -> str:
+    data = values["dataset"] or Path(values["unlabelled"]).name
+    if data == "folder":
+        data = Path(values["data_root"]).name
+    return os.path.abspath(f"runs/{values['name'] or values['method']}-{data}-seed{values['seed']}")
+
+
+def parse(script: str, argv: Sequence[str] | None = None, description: str | None = None) -> Settings:
+    parser = _parser(script, description)
+    given = vars(parser.parse_args(argv))
+    values = complete(given, script)
+
+    # Paths become absolute, so that a run means the same from any working directory.
+    for name in _PATHS:
+        if values[name]:
+            values[name] = os.path.abspath(os.path.expanduser(values[name]))
+    for name in (*_MODELS, *_TEXTS):
+        if name in given and values[name] != "wordnet" and os.path.exists(values[name]):
+            values[name] = os.path.abspath(values[name])
+    if values["dataset"] in ("", "digits"):
+        values["data_root"] = ""
+    if not RULES[values["method"]].trains:  # so that one loop's flags suit every method
+        values["epochs"] = 0
+    values["out"] = values["out"] or _default_folder(values)
+
+    settings = Settings(**values)
+    if problem := _problem(settings, list(given)):
+        parser.error(problem)
+    for sentence in idle_flags(settings, given):
+        warn(sentence)
+    return settings
