@@ -126,7 +126,7 @@ class PoolingHead(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q = self.q(self.probe).view(self.heads, -1)  # (H, d/H)
         keys = torch.einsum("he,hed->hd", q * q.shape[1] ** -0.5, self.k.weight.unflatten(0, (self.heads, -1)))
-        pooled = (x @ keys.T).softmax(1).mT @ x  # (n, H, d)
+        pooled = torch.bmm(keys.expand(len(x), -1, -1), x.mT).softmax(2) @ x  # (n, H, d)
         values = torch.einsum("nhd,hed->nhe", pooled, self.v.weight.unflatten(0, (self.heads, -1)))
         h = self.out(values.flatten(1) + self.v.bias)
         return h + self.fc2(self.activation(self.fc1(self.norm(h))))

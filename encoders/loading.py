@@ -65,7 +65,7 @@ def _family(name: str) -> Loader:
 
 
 @contextlib.contextmanager
-def _loading(name: str, flag: str) -> Iterator[None]:
+def _loading(name: str, flag: str, wanted: str = "a model that docs/backbones.md lists") -> Iterator[None]:
     try:
         yield
     except WeightsError:
@@ -73,11 +73,11 @@ def _loading(name: str, flag: str) -> Iterator[None]:
     except Exception as error:  # the libraries raise many kinds
         reason = (str(error).strip() or type(error).__name__).splitlines()[0][:120]
         if os.path.exists(name):
-            cure = f"give {flag} a whole model folder, one of OpenAI's own files or a CLIP state dict"
+            cure = f"give {flag} the whole model folder or file of {wanted}"
         elif isinstance(error, OSError | RuntimeError):
             cure = f"check the name and the network, give {flag} a local copy"
         else:
-            cure = f"give {flag} another model"
+            cure = f"give {flag} {wanted}"
         raise WeightsError(f"cannot load {flag} {name} ({reason}): {cure}, or use --preset siglip or --preset small") from error
 
 
@@ -110,7 +110,7 @@ class ImageClassifier(nn.Module):
 
     def __init__(self, name: str, flag: str = "the classifier", own_preprocessing: bool = True) -> None:
         super().__init__()
-        with _loading(name, flag):
+        with _loading(name, flag, "a CLIP, a SigLIP or an image classifier"):
             model = hub.load_model(name, "AutoModelForImageClassification")
             pixels = hub.preprocessing(name, own_preprocessing, IMAGENET_COLOURS)
         self.colours = pixels.colours

@@ -16,14 +16,12 @@ def _conditions(settings: Settings) -> list[tuple[bool, str, str]]:
     is_vlc, is_gcd = settings.method == "vlc", settings.method == "gcd"
     no_text_in_loss = is_vlc and settings.cross_loss == "infonce"
     no_new_layers = is_vlc and settings.image_branch == "none" and settings.text_pooling == "mean"
-    words_from_backbone = settings.retriever in ("backbone", settings.image_encoder)
     return [
         (not settings.rules.trains, f"epochs curves {_OF_A_STEP}", f"{method}, which trains nothing"),
         (settings.epochs == 0, _OF_A_STEP, "with --epochs 0"),
         (not settings.has_text, f"{_OF_PROMPTS} {_OF_VLC}", f"{method}, which has no text"),
         (not settings.retriever, "text_encoder tags captions num_words drop_class_names", f"{method} and no --retriever"),
         (is_vlc, "representation eps", method),
-        (is_vlc and words_from_backbone, "text_encoder", "when the backbone finds the words"),
         (is_vlc and settings.image_branch != "attention", "residual", f"with --image-branch {settings.image_branch}"),
         (no_text_in_loss, "text_swap", "with --cross-loss infonce"),
         (no_new_layers, "lr", "with no new layer to train"),

@@ -7,21 +7,18 @@ import hypothesis
 import pytest
 import torch
 import transformers
-from helpers import Trainer, paint_classes
+from helpers import LAYERS, Trainer, paint_classes, roughen
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 
-LAYERS = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 64}
 
-
-def roughen(model):
-    """Fresh models have unit gains and zero biases, which would hide a mistake in folding them."""
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter.add_(0.1 * torch.randn_like(parameter))
-    return model
+def save_siglip(folder, pieces):
+    text = LAYERS | {"vocab_size": len(pieces), "max_position_embeddings": 64, "bos_token_id": 2, "eos_token_id": 3}
+    config = transformers.SiglipConfig(text_config=text, vision_config=LAYERS | {"image_size": 32, "patch_size": 8})
+    roughen(transformers.SiglipModel(config)).save_pretrained(folder)
+    transformers.BertTokenizer(vocab={c: i for i, c in enumerate(pieces)}, do_lower_case=False).save_pretrained(folder)
+    transformers.SiglipImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
 
 
 @pytest.fixture(scope="session")
@@ -66,6 +63,7 @@ def weights(tmp_path_factory):
     ]
     (folder / "tags.csv").write_text("".join(f"a photo of a {noun}\n" for noun in nouns))
     (folder / "attributes.csv").write_text("".join(f'"{noun}, which has a smooth and shiny surface"\n' for noun in nouns))
+    save_siglip(folder / "siglip", pieces)
     (folder / "captions.tsv").write_text("".join(f"https://example.org/{noun}.jpg\tThe {noun} at dawn\n" for noun in nouns))
     return folder
 

@@ -17,11 +17,21 @@ ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 RELEASED_MODULES = json.loads((ROOT / "tests/golden/interface.json").read_text())["modules"]
 COLOURS = [(230, 30, 30), (30, 230, 30), (30, 30, 230), (230, 230, 30), (230, 30, 230), (30, 230, 230)]
+LAYERS = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 64}
 both_scripts = pytest.mark.parametrize("script", ["ssr2", "vlc"])
 
 
 def copy_of_the_checkout(folder):
     return shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "datasets", "tests"))
+
+
+def roughen(model):
+    """Fresh models have unit gains and zero biases, which would hide a mistake in folding them."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    return model
 
 
 def paint(file, colour, rng):

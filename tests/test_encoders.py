@@ -1,49 +1,131 @@
 """Trunk + tail against each library's own forward pass."""
 
+import json
 import pickle
 import shutil
 import urllib.request
+from pathlib import Path
 
 import clip
+import numpy as np
+import open_clip
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import unit
+from helpers import LAYERS, refusal, roughen, unit
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
+import data
 import encoders
+import run
 from encoders import WeightsError, load_tower
 from text import TextEncoder
 
-TEXTS = ["a fox", "", "the quick brown frog which has a long tail", "lemon", "a fox"]
+TEXTS = ["a fox", "", "the quick Brown frog which has a long tail", "lemon", "a fox"]
+HALVES = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
+ODD_COLOURS = (0.3, 0.4, 0.5), (0.2, 0.3, 0.25)
 
 
 def standardised(pixels, colours):
     return ((pixels / 255 - torch.tensor(colours[0])) / torch.tensor(colours[1])).permute(0, 3, 1, 2)
 
 
-def reference(name, kind, pixels):
-    """The library's model and its embeddings."""
-    if name.endswith(".pt"):
-        model = clip.load(name, device="cpu")[0]
-        if kind == "text":
-            return model, model.encode_text(clip.tokenize(TEXTS))
-        return model, model.encode_image(standardised(pixels, encoders.CLIP_COLOURS))
+def hub_reference(name, kind, pixels):
     model = transformers.AutoModel.from_pretrained(name).eval()
-    is_clip = model.config.model_type == "clip"
+    family = model.config.model_type
     if kind == "image":
-        x = standardised(pixels, encoders.CLIP_COLOURS if is_clip else encoders.IMAGENET_COLOURS)
-        return model, model.get_image_features(x).pooler_output if is_clip else model(x).last_hidden_state[:, 0]
-    batch = transformers.AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="pt")
-    if is_clip:
+        x = standardised(pixels, {"clip": encoders.CLIP_COLOURS, "siglip": HALVES}.get(family, encoders.IMAGENET_COLOURS))
+        return model, model.get_image_features(x).pooler_output if family in ("clip", "siglip") else model(x).last_hidden_state[
+            :, 0
+        ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    if family == "siglip":
+        batch = tokenizer([text.lower() for text in TEXTS], padding="max_length", max_length=64, return_tensors="pt")
+        return model, model.get_text_features(batch["input_ids"]).pooler_output
+    batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    if family == "clip":
         return model, model.get_text_features(**batch).pooler_output
     mask = batch["attention_mask"][..., None]
     return model, (model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
 
 
-def compare(name, kind, size=32):
+def reference(name, kind, pixels):
+    """The library's model and its embeddings."""
+    if Path(name).name.startswith("timm"):
+        model = timm.create_model(f"local-dir:{name}", pretrained=True, num_classes=0).eval()
+        return model, model(standardised(pixels, ODD_COLOURS))
+    if Path(name).name.startswith("open-clip"):
+        model, tokenize, colours = open_clip.create_model(f"local-dir:{name}").eval(), open_clip.tokenize, ODD_COLOURS
+    elif name.endswith(".pt"):
+        model, tokenize, colours = clip.load(name, device="cpu")[0], clip.tokenize, encoders.CLIP_COLOURS
+    else:
+        return hub_reference(name, kind, pixels)
+    return model, model.encode_text(tokenize(TEXTS)) if kind == "text" else model.encode_image(standardised(pixels, colours))
+
+
+def save_timm(folder, architecture, **arguments):
+    model = roughen(timm.create_model(architecture, **arguments))
+    config = {
+        "input_size": [3, 32, 32],
+        "mean": ODD_COLOURS[0],
+        "std": ODD_COLOURS[1],
+        "crop_pct": 0.9,
+        "interpolation": "bilinear",
+    }
+    model.pretrained_cfg = model.pretrained_cfg | config
+    timm.models.save_for_hf(model, folder, model_args=arguments, safe_serialization=True)
+
+
+def save_open_clip(folder, quick_gelu=False, vision=(), text=()):
+    config = {
+        "embed_dim": 24,
+        "quick_gelu": quick_gelu,
+        "vision_cfg": {"image_size": 32, "patch_size": 8, "width": 32, "head_width": 8, "layers": 2, **dict(vision)},
+        "text_cfg": {"width": 32, "heads": 4, "layers": 2, **dict(text)},
+    }
+    folder.mkdir()
+    save_file(roughen(open_clip.CLIP(**config)).state_dict(), folder / "open_clip_model.safetensors")
+    preprocessing = {"mean": ODD_COLOURS[0], "std": ODD_COLOURS[1]}
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config, "preprocess_cfg": preprocessing}))
+
+
+@pytest.fixture(scope="module")
+def zoo(tmp_path_factory):
+    """Small random checkpoints of the families that the other tests do not train on."""
+    folder = tmp_path_factory.mktemp("zoo")
+    torch.manual_seed(0)
+    shape = LAYERS | {"image_size": 32, "patch_size": 8}
+    gated = {"use_gated_mlp": True, "hidden_act": "silu"}
+    configs = {
+        "registers": transformers.Dinov2WithRegistersConfig(**shape),
+        "swiglu": transformers.Dinov2Config(**shape, use_swiglu_ffn=True),
+        "registers-swiglu": transformers.Dinov2WithRegistersConfig(**shape, use_swiglu_ffn=True),
+        "dinov3": transformers.DINOv3ViTConfig(**shape, num_register_tokens=4, initializer_range=0.2),
+        "dinov3-gated": transformers.DINOv3ViTConfig(**shape, **gated, initializer_range=0.2),
+    }
+    for name, config in configs.items():
+        roughen(transformers.AutoModel.from_config(config)).save_pretrained(folder / name)
+
+    small = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 4}
+    save_timm(folder / "timm-vit", "vit_tiny_patch16_224", **small)
+    save_timm(folder / "timm-mean", "vit_tiny_patch16_224", **small, global_pool="avg", qkv_bias=False)
+    save_timm(folder / "timm-swiglu", "vit_giant_patch14_reg4_dinov2", **small)
+    save_timm(folder / "timm-clip", "vit_base_patch16_clip_quickgelu_224", **small)
+    save_timm(folder / "timm-siglip", "vit_base_patch16_siglip_224", **small)
+    save_timm(folder / "timm-qk-norm", "vit_tiny_patch16_224", **small, qk_norm=True)
+    save_timm(folder / "timm-resnet", "test_resnet")
+    save_open_clip(folder / "open-clip")
+    save_open_clip(folder / "open-clip-quick", quick_gelu=True, vision={"ls_init_value": 0.5})
+    save_open_clip(folder / "open-clip-odd", vision={"pool_type": "avg"}, text={"no_causal_mask": True, "pool_type": "last"})
+    return folder
+
+
+def compare(name, kind, size=32, splits=True):
     tower = load_tower(name, kind)
+    assert (tower.tail.block is not None) == splits
     pixels = torch.randint(256, (3, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     if kind == "image":
         ours = tower.tail(tower.trunk(pixels))
@@ -60,7 +142,7 @@ def compare(name, kind, size=32):
 
     # A parameter's counterpart is found by its values, so the test knows none of the libraries' attribute names.
     pieces = [(p.data, p.grad) for p in model.parameters() if p.grad is not None and p.ndim]
-    pieces += [pair for p, g in pieces if len(p) % 3 == 0 for pair in zip(p.chunk(3), g.chunk(3), strict=True)]
+    pieces += [pair for n in (2, 3) for p, g in pieces if len(p) % n == 0 for pair in zip(p.chunk(n), g.chunk(n), strict=True)]
     pieces += [(p.T, g.T) for p, g in pieces if p.ndim == 2]
     for title, parameter in tower.tail.named_parameters():
         if parameter.requires_grad and not (title == "projection" and torch.equal(parameter, torch.eye(len(parameter)))):
@@ -71,7 +153,8 @@ def compare(name, kind, size=32):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [(name, "image") for name in ("clip.pt", "hub-clip", "dino")] + [(name, "text") for name in ("clip.pt", "hub-clip", "bert")],
+    [(name, "image") for name in ("clip.pt", "hub-clip", "siglip", "dino")]
+    + [(name, "text") for name in ("clip.pt", "hub-clip", "siglip", "bert")],
 )
 def test_output_and_gradients_match_the_library(weights, name, kind):
     compare(str(weights / name), kind)
@@ -82,15 +165,95 @@ def test_dinov2_at_any_size(weights, size):
     compare(str(weights / "dinov2"), "image", size)
 
 
+@pytest.mark.parametrize("name", ["registers", "swiglu", "registers-swiglu", "dinov3", "dinov3-gated"])
+@pytest.mark.parametrize("size", [32, 48])
+def test_the_other_dinos(zoo, name, size):
+    compare(str(zoo / name), "image", size)
+
+
+@pytest.mark.parametrize("name", ["vit", "mean", "swiglu", "clip", "siglip"])
+def test_timm_s_vits(zoo, name):
+    compare(str(zoo / f"timm-{name}"), "image")
+
+
+@pytest.mark.parametrize("kind", ["image", "text"])
+@pytest.mark.parametrize("name", ["open-clip", "open-clip-quick"])
+def test_open_clip_with_either_gelu(zoo, name, kind):
+    compare(str(zoo / name), kind)
+
+
 @pytest.mark.parametrize(
-    ("name", "kind"), [("facebook/dinov2-small", "image"), ("sentence-transformers/all-MiniLM-L6-v2", "text")]
+    ("name", "kind"), [("timm-qk-norm", "image"), ("timm-resnet", "image"), ("open-clip-odd", "image"), ("open-clip-odd", "text")]
 )
-def test_the_small_preset_s_real_weights(name, kind):
+def test_a_model_that_cannot_be_split_still_gives_the_library_s_output(zoo, name, kind):
+    compare(str(zoo / name), kind, splits=False)
+
+
+@pytest.mark.parametrize(("script", "tails"), [("ssr2", "model.tails"), ("vlc", "model.now.tails")])
+def test_such_a_model_trains_a_projection_and_says_so(script, tails, train, weights, capsys):
+    finished = train(script, "--image-encoder", weights / "resnet", small=True)
+    assert "wholly frozen under a trained projection" in capsys.readouterr().err
+    trained = run.section(finished.tensors, f"{tails}.image")
+    assert set(trained) == {"projection", "offset"} and not torch.equal(trained["projection"], torch.eye(16))
+    assert finished.results["all"] >= 95
+
+
+@pytest.mark.parametrize(
+    ("script", "name"), [("ssr2", "dinov3"), ("vlc", "dinov3"), ("vlc", "timm-mean"), ("vlc", "timm-siglip")]
+)
+def test_other_backbones_train(script, name, zoo, train):
+    assert train(script, "--image-encoder", zoo / name, "--image-size", 0, small=True).results["all"] >= 95
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "size"),
+    [
+        ("facebook/dinov2-small", "image", 56),
+        ("sentence-transformers/all-MiniLM-L6-v2", "text", 0),
+        *((f"google/siglip{version}-base-patch16-224", kind, 224) for version in ("", "2") for kind in ("image", "text")),
+    ],
+)
+def test_real_weights(name, kind, size):
     try:
         transformers.AutoConfig.from_pretrained(name)
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
-    compare(name, kind, 56)
+    compare(name, kind, size)
+
+
+def smooth_photo():
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (3, 4, 3), dtype=np.uint8)).resize((480, 320))
+
+
+def as_the_trunk_sees_it(tower, photo):
+    pixels = data.view(photo, tower.size, **tower.framing._asdict())
+    return tower.trunk.stem[0](torch.tensor(pixels)[None])
+
+
+@pytest.mark.parametrize(
+    ("name", "processor", "options"),
+    [
+        ("dino", "ViTImageProcessor", {"size": 32}),
+        ("dinov2", "BitImageProcessor", {"size": {"shortest_edge": 64}, "crop_size": 56, "image_mean": ODD_COLOURS[0]}),
+        ("siglip", "SiglipImageProcessor", {"size": {"height": 32, "width": 32}}),
+        ("resnet", "ConvNextImageProcessor", {"size": {"shortest_edge": 56}, "crop_pct": 0.875}),
+    ],
+)
+def test_size_framing_and_colours_are_the_model_s_own(name, processor, options, weights, tmp_path):
+    folder = shutil.copytree(weights / name, tmp_path / name)
+    theirs = getattr(transformers, processor)(**options)
+    theirs.save_pretrained(folder)
+    ours = as_the_trunk_sees_it(load_tower(str(folder), "image"), smooth_photo())
+    torch.testing.assert_close(ours, theirs(smooth_photo(), return_tensors="pt")["pixel_values"], atol=0.05, rtol=0)
+
+
+def test_timm_s_framing_is_its_own(zoo):
+    assert load_tower(str(zoo / "timm-vit"), "image").framing == (False, 0.9, Image.Resampling.BILINEAR)
+
+
+def test_a_folder_that_is_no_model_is_not_blamed_on_the_network(train, tmp_path):
+    message = refusal(train, "ssr2", "--image-encoder", tmp_path)
+    assert "whole model folder" in message and "network" not in message
 
 
 def test_long_and_foreign_text_keeps_its_end_token_and_its_row(weights):
@@ -109,7 +272,7 @@ def test_offline_a_file_loads_and_a_name_is_refused(weights, tmp_path, monkeypat
     monkeypatch.setenv("HOME", str(tmp_path))
     assert all(p.dtype == torch.float32 for p in load_tower(str(weights / "clip.pt"), "image").tail.parameters())
     for name in ("ViT-B/16", str(tmp_path / "absent.pt")):
-        with pytest.raises(WeightsError, match=r"^cannot load --image-encoder .*--preset small$"):
+        with pytest.raises(WeightsError, match=r"^cannot load --image-encoder .*--preset siglip or --preset small$"):
             load_tower(name, "image", "--image-encoder")
 
 

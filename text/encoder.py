@@ -36,6 +36,7 @@ class TextEncoder:
         self.dtype = sixteen_bits(precision)
         self.device = tower.tail.projection.device
         self.slow = tower.padded and self.device.type == "cpu"
+        self.widened = self.slow and precision == "fp32"  # converting so many tokens at every step would take a tenth of it
         self.kept: dict[str, Tensor] = {}
         self.store = Store(cache_dir, "prompts", fingerprint(tower.trunk)) if cache_dir and self.slow else None
 
@@ -62,13 +63,16 @@ class TextEncoder:
                 tokens.update(zip(names, output.to(self.dtype, copy=True), strict=True))
         return tokens
 
+    def _hold(self, tokens: Tensor) -> Tensor:
+        return tokens.float() if self.widened else tokens
+
     def _read_kept(self, store: Store, texts: list[str]) -> None:
         example = self.trunk(self._to_device(self.tokenize([""])))[0].to(self.dtype)
-        room = KEPT_BYTES // example.nbytes - len(self.kept)
+        room = max(0, KEPT_BYTES // self._hold(example).nbytes - len(self.kept))
         for text, ids in zip(texts[:room], self.tokenize(texts), strict=False):
             tokens = torch.empty_like(example)
             if store.read(digest(ids), tokens):
-                self.kept[text] = tokens
+                self.kept[text] = self._hold(tokens)
 
     def keep(self, texts: Iterable[str]) -> None:
         new = [text for text in dict.fromkeys(texts) if text not in self.kept]
@@ -82,8 +86,8 @@ class TextEncoder:
             if used >= KEPT_BYTES:
                 break
             for text, tokens in self._tokens(new[start : start + block], steady=True).items():
-                self.kept[text] = tokens
-                used += tokens.nbytes
+                self.kept[text] = self._hold(tokens)
+                used += self.kept[text].nbytes
                 if self.store:
                     self.store.write(digest(self.tokenize([text])[0]), tokens)
 

@@ -12,7 +12,9 @@ from torch import Tensor
 
 import rta
 from cache import Views
-from encoders import Tower
+from console import say
+from encoders import Tower, is_clip
+from settings import Settings
 
 from .encoder import TextEncoder
 from .prompts import Prompts
@@ -36,9 +38,18 @@ def word_memory(backend: Backend) -> list[str]:
     return rta.word_memory(rta.wordnet("lemma").values() if captions == "wordnet" else Path(captions))
 
 
+def _retriever_name(settings: Settings) -> str:
+    if settings.retriever != "backbone":
+        return settings.retriever
+    if is_clip(settings.image_encoder, "--image-encoder") or not is_clip(settings.text_encoder, "--text-encoder"):
+        return settings.image_encoder
+    say(f"--image-encoder {settings.image_encoder} has no text tower, so {settings.text_encoder} retrieves")
+    return settings.text_encoder
+
+
 def load_retriever(backend: Backend) -> Retriever:
     settings = backend.settings
-    name = settings.image_encoder if settings.retriever == "backbone" else settings.retriever
+    name = _retriever_name(settings)
     own_preprocessing = settings.preprocessing == "own"
     retriever = Retriever(name, settings.text_encoder, backend.device, backend.precision, backend.cache_dir, own_preprocessing)
     backend.note_weights("retriever", retriever.image_key[0])

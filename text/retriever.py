@@ -39,6 +39,7 @@ class Retriever:
     def __init__(
         self, name: str, text_encoder: str, device: torch.device, precision: str, cache_dir: Path, own_preprocessing: bool = True
     ) -> None:
+        self.name = name
         self.device = device
         self.cache_dir = cache_dir
         self.image: Tower | None = None

@@ -13,6 +13,7 @@ from torch import Tensor
 import rta
 from cache import Views
 from cluster import sample
+from console import warn
 
 from . import retrieval
 
@@ -32,11 +33,13 @@ class Words:
         allowed = job.without_class_names(whole, single_words=True)
         self.removed = len(whole) - len(allowed)
         retriever = retrieval.load_retriever(backend)
+        if retriever.image and retriever.name != settings.text_encoder and "text_encoder" in settings.changes():
+            warn(f"--text-encoder has no effect, since {retriever.name} embeds the words itself")
 
         self.views: Views | None = None  # the retriever's queries; none where h searches
         self.pool_queries, scored_queries = frozen, frozen_scored
         self.validation_queries: Tensor | None = None
-        if settings.retriever not in ("backbone", settings.image_encoder):
+        if not (retriever.image and retriever.name == settings.image_encoder):
             self.views = retrieval.query_views(backend, retriever, job.pool, settings.views if settings.has_text else 0)
             self.pool_queries = self.views.embed()
             scored_queries = retrieval.query_views(backend, retriever, job.scored).embed()
