@@ -19,7 +19,7 @@ from console import progress
 from .encoder import TextEncoder
 
 ROUND = 192  # entries
-MOST = 4608  # entries on a shortlist, unless fewer are asked for
+MOST = 3840  # entries on a shortlist, unless fewer are asked for
 WHOLE = 1000  # a lexicon this short is embedded whole
 CANDIDATES = 100_000  # of a longer lexicon, a random sample of this size is searched
 QUERIES = 5000  # and likewise of the images
