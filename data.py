@@ -496,9 +496,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--dataset", required=True, choices=DATASETS)
     parser.add_argument("--data-root", type=Path, default=Path("datasets"))
     parser.add_argument("--known-classes", type=int)
+    parser.add_argument("--old-classes", type=argparse.FileType(encoding="utf-8-sig"), help="a text file of names, one a line")
+    parser.add_argument("--labelled-share", type=float, default=0.5)
+    parser.add_argument("--split-seed", type=int, default=0)
     args = parser.parse_args(argv)
+    if not (0 <= args.labelled_share <= 1 and 0 <= args.split_seed < 2**32):
+        parser.error("--labelled-share must be from 0 to 1, and --split-seed from 0 to 2³² - 1")
+    names = [line.strip() for line in args.old_classes or () if line.strip()]
     try:
-        print(json.dumps(describe(load_split(args.dataset, args.data_root, args.known_classes)), indent=2))
+        split = load_split(args.dataset, args.data_root, args.known_classes, True, names, args.labelled_share, args.split_seed)
+        print(json.dumps(describe(split), indent=2))
     except DataError as error:
         sys.exit(f"error: {error}")
 

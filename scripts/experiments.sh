@@ -98,3 +98,6 @@ case $experiment in
   *) echo "error: give one of these experiments:" $(sed -n 's/^  \([a-z-]*\)) datasets=.*/\1/p' "$0") >&2; exit 2 ;;
 esac
 "$python" "$here/eval.py" "${folders[@]}" --columns "$columns" --format "${FORMAT:-text}"
+if [[ $experiment == vlc* && " ${extra[*]-}" != *" --captions"* ]]; then
+  echo "VLC's words here are WordNet's nouns. The published figures use CC12M's captions: give --captions FILE for those."
+fi

@@ -63,10 +63,14 @@ def test_whitening_beats_kmeans_where_classes_share_a_nuisance():
     assert torch.equal(fitted.place(x)[0][labels < 0], fitted.clusters[labels < 0])
 
 
-def test_the_rehearsal_does_not_balance_uneven_classes():
-    x, truth, labels = blobs(10, 100, 6)
-    keep = torch.arange(len(x)) % 100 < torch.where(truth % 2 == 0, 100, 10)
-    assert not adaptive.choose(x[keep], labels[keep], 10, 0, {}).balance
+@given(st.integers(0, 1000))
+def test_the_paper_s_rule_takes_the_first_most_accurate_cut(seed):
+    x, _, labels = blobs(6, 8, 3, spread=0.25, seed=seed)
+    known = labels >= 0
+    cuts = {k: AgglomerativeClustering(k).fit_predict(x) for k in range(3, 25)}
+    accuracy = {k: cluster_accuracy(labels[known], cut[known], known[known])[0] for k, cut in cuts.items()}
+    estimate = cluster.estimate_k(x, labels, rule="accuracy")
+    assert estimate.k == max(accuracy, key=accuracy.get) and estimate.accuracy == pytest.approx(max(accuracy.values()))
 
 
 @given(st.integers(0, 200), st.integers(0, 200))

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import scipy.io
+import scipy.optimize
 import torch
 import torchvision
 from helpers import ROOT, SHARED, both_scripts, paint, refusal
@@ -105,9 +106,14 @@ def test_each_loader_reads_its_real_layout(name, tmp_path, monkeypatch):
 @both_scripts
 def test_the_paper_preset_trains_on_a_cub_tree(script, train, tmp_path, monkeypatch):
     miniature(tmp_path, "cub", monkeypatch)
-    result = train(script, "--epochs", 1, "--batch-size", 128, data=["--dataset", "cub", "--data-root", tmp_path]).results
+    finished = train(script, "--epochs", 1, "--batch-size", 128, data=["--dataset", "cub", "--data-root", tmp_path])
+    result, split = finished.results, data.load_split("cub", tmp_path)
     assert (result["k"], result["n_labelled"], result["n_unlabelled"]) == (200, 100, 300)
-    assert result["settings"]["preset"] == result["settings"]["recipe"] == "paper" and result["all"] > 0
+    assert result["settings"]["preset"] == result["settings"]["recipe"] == "paper"
+    truth, counts = dict(zip(split.paths, split.truth, strict=True)), np.zeros((200, 200))
+    for row in finished.predictions:
+        counts[int(row["cluster"]), truth[row["path"]]] += 1
+    assert result["all"] == pytest.approx(100 * counts[scipy.optimize.linear_sum_assignment(counts, maximize=True)].sum() / 300)
 
 
 @needs_annotations

@@ -10,7 +10,7 @@ from helpers import ROOT, blobs, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from sklearn.metrics import calinski_harabasz_score
+from sklearn.metrics import calinski_harabasz_score, silhouette_samples
 from sklearn.neighbors import kneighbors_graph
 
 import eval as tables
@@ -48,6 +48,21 @@ def test_embedding_measures_match_scikit_learn():
     assert tables.variance_ratio(x, truth) == pytest.approx(calinski_harabasz_score(x, truth) * 4 / 95, rel=1e-4)
 
 
+def test_sampled_measures_keep_their_meaning_with_many_classes():
+    x, truth, _ = (part.numpy() for part in blobs(100, 12, 0, spread=0.15))
+    rows = np.arange(0, 1200, 4)  # three images a class, among which ρ could be 0.2 at most
+    sampled, whole = tables.measures(x, truth, rows), tables.measures(x, truth)
+    assert whole["rho"] > 0.7 and sampled == pytest.approx(whole, abs=0.03)
+    assert sampled["silhouette"] == pytest.approx(silhouette_samples(x, truth, metric="cosine")[rows].mean(), abs=1e-5)
+
+
+def test_sampled_curves_seek_neighbours_among_all_images(train, monkeypatch):
+    monkeypatch.setattr("training.job.WATCHED", 12)
+    monkeypatch.setattr("results.scoring.MEASURED", 12)
+    result = train("ssr2", "--curves", small=True).results
+    assert result["n_measured"] == 12 and result["curves"][-1]["rho_image"] == result["measures"]["image"]["rho"] > 0.4
+
+
 def test_an_image_is_not_its_own_neighbour_among_identical_ones():
     x = blobs(5, 20, 0, spread=0.3)[0]
     expected = kneighbors_graph(x, 10, metric="cosine").tolil().rows
@@ -70,6 +85,7 @@ def test_predictions_on_labelled_images_are_not_scored(train, monkeypatch):
 def stored(folder, flags, score):
     s = settings.parse("ssr2", flags.split())
     result = {"format": 1, "settings": s.identity(), "changes": s.changes(), "seed": s.seed, "data": "", "weights": {}}
+    result["name"] = s.name
     folder.mkdir()
     (folder / "results.json").write_text(json.dumps(result | {"all": score, "n_unlabelled": 30, "scored_on": "x"}))
     return str(folder)
@@ -98,6 +114,37 @@ def test_tables_average_seeds_only_and_name_unfinished_runs(tmp_path, capsys):
     assert "| 71.0 ± 1.4 |" in show("markdown").out and "71.0 ± 1.4" in show("text").out
     assert r"71.0 $\pm$ 1.4" in show("latex").out and r"a\_b\&c" in show("latex").out
     assert "finished run" in refusal(tables.main, [str(tmp_path / "going")])
+
+
+def test_a_wide_table_has_datasets_as_columns_and_the_best_in_bold(tmp_path, capsys):
+    runs = {
+        "--dataset cub": 70.0,
+        "--dataset cub --seed 1": 72.0,
+        "--dataset pets": 90.0,
+        "--dataset cub --eps 1 --name ours": 75.0,
+        "--dataset pets --eps 2 --name ours": 80.0,
+        "--dataset pets --method textgcd": 90.0,
+    }
+    folders = [stored(tmp_path / str(i), flags, score) for i, (flags, score) in enumerate(runs.items())]
+    tables.main([*folders, "--wide", "--columns", "all", "--format", "markdown"])
+    assert capsys.readouterr().out.splitlines() == [
+        "| method | cub all | pets all |",
+        "|---|---|---|",
+        "| ssr2 | 71.0 ± 1.4 | **90.0** |",
+        "| ours | **75.0** | 80.0 |",
+        "| textgcd | - | **90.0** |",
+    ]
+    tables.main([*folders, "--wide", "--columns", "all", "--format", "latex"])
+    assert r"ours & \textbf{75.0} & 80.0 \\" in capsys.readouterr().out
+    clash = stored(tmp_path / "clash", "--dataset cub --eps 3 --name ours", 1.0)
+    assert "would share a cell" in refusal(tables.main, [*folders, clash, "--wide", "--columns", "all"])
+
+
+def test_published_lists_dinov2_figures_and_names_the_datasets_it_knows(capsys):
+    tables.main(["--published", "cub", "--format", "csv"])
+    assert "selex,'--image-encoder facebook/dinov2-base,87.4,85.1,88.5," in capsys.readouterr().out
+    message = refusal(tables.main, ["--published", "birds"])
+    assert "no published figures are known for birds" in message and "cub" in message
 
 
 def test_every_published_row_of_our_methods_is_reached_by_its_flags():

@@ -1,0 +1,80 @@
+"""The siglip preset: one trunk for the backbone and the retriever, and shortlists for slow text."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import read_csv, unit
+
+import encoders
+import predict
+import settings
+from text import shortlist
+
+SIGLIP_2 = "google/siglip2-base-patch16-224"
+
+
+@pytest.mark.parametrize(("script", "method"), [(script, name) for script, names in settings.METHODS.items() for name in names])
+def test_the_preset_serves_every_method_with_the_paper_recipe(script, method, shared_trainer, weights):
+    chosen = settings.parse(script, ["--dataset", "flowers", "--preset", "siglip", "--method", method])
+    assert (chosen.image_encoder, chosen.recipe, chosen.epochs) == (SIGLIP_2, "paper", 200 * chosen.rules.trains)
+    finished = shared_trainer(script, *on_siglip(weights), "--method", method, "--retriever", chosen.retriever, "--epochs", 1)
+    assert finished.results["baseline"]["all"] == 100 and len(finished.predictions) == 36
+
+
+def on_siglip(weights):
+    return "--preset", "siglip", "--image-encoder", weights / "siglip", "--text-encoder", weights / "siglip", "--retriever", "backbone"
+
+
+@pytest.fixture
+def trunk_rows(monkeypatch):
+    """How many rows each pass through a trunk had, by kind."""
+    rows, forward = {"image": [], "text": []}, encoders.Trunk.forward
+
+    def counting(self, inputs):
+        if inputs.any():  # a black image only tells the tokens' shape
+            rows["image" if inputs.ndim == 4 else "text"].append(len(inputs))
+        return forward(self, inputs)
+
+    monkeypatch.setattr(encoders.Trunk, "forward", counting)
+    return rows
+
+
+def test_one_pass_over_an_image_serves_the_backbone_and_the_retriever(train, weights, trunk_rows, tmp_path):
+    finished = train("ssr2", *on_siglip(weights))
+    assert sum(trunk_rows["image"]) == 48 * 2  # the plain view, and the augmented one
+    trunk_rows["image"].clear()
+    flags = "--out", str(tmp_path / "again.csv"), "--cache-dir", str(tmp_path / "empty"), "--device", "cpu"
+    predict.main([str(finished.folder), str(train.colours / "train"), *flags])
+    assert sum(trunk_rows["image"]) == 48
+    again = {row["path"]: row["name"] for row in read_csv(tmp_path / "again.csv")}
+    assert all(again[row["path"]] == row["name"] for row in finished.predictions)
+
+
+def test_a_long_lexicon_is_shortlisted_kept_and_the_same_when_warm(train, weights, trunk_rows, tmp_path, capsys):
+    (tmp_path / "tags.txt").write_text("\n".join(map(" ".join, itertools.product("abcdefghijklmnopq", repeat=3))))
+    flags = *on_siglip(weights), "--tags", tmp_path / "tags.txt"
+    cold = train("ssr2", *flags)
+    assert "of 4,913 entries" in capsys.readouterr().err and 192 < sum(trunk_rows["text"]) < 4200
+    trunk_rows["text"].clear()
+    assert train("ssr2", *flags).same_weights(cold) and sum(trunk_rows["text"]) == 1  # the empty text tells the tokens' shape
+
+
+def test_an_image_only_backbone_borrows_the_text_encoder_as_retriever(train, weights, capsys):
+    finished = train("vlc", *on_siglip(weights), "--image-encoder", weights / "dino", "--recipe", "adaptive")
+    assert "has no text tower, so" in capsys.readouterr().err and finished.results["all"] == 100
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_shortlist_finds_what_the_exhaustive_search_does(seed):
+    """Twenty subjects, in no order. The cheap features tell an entry's subject roughly, and nothing else about it."""
+    subjects = torch.arange(6000) % 20
+    keys = F.normalize(unit(20, 32, seed=seed)[subjects] + unit(6000, 32, seed=seed + 1), dim=1).float()
+    bags = F.normalize(unit(20, 16, seed=seed + 2)[subjects] + 0.7 * unit(6000, 16, seed=seed + 3), dim=1).float()
+    queries = F.normalize(keys[subjects == 7][:100] + 0.3 * unit(100, 32, seed=seed + 4).float(), dim=1)
+    entries = [str(i) for i in range(6000)]
+    found = shortlist.search(entries, queries, 4, lambda some: keys[[int(entry) for entry in some]], bags, most=960)
+    exhaustive = (queries @ keys.T).topk(4).indices
+    assert len(found) <= 960 and found == sorted(set(found), key=int)
+    assert torch.isin(exhaustive, torch.tensor([int(entry) for entry in found])).float().mean() >= 0.95
