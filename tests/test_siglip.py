@@ -24,7 +24,16 @@ def test_the_preset_serves_every_method_with_the_paper_recipe(script, method, sh
 
 
 def on_siglip(weights):
-    return "--preset", "siglip", "--image-encoder", weights / "siglip", "--text-encoder", weights / "siglip", "--retriever", "backbone"
+    return (
+        "--preset",
+        "siglip",
+        "--image-encoder",
+        weights / "siglip",
+        "--text-encoder",
+        weights / "siglip",
+        "--retriever",
+        "backbone",
+    )
 
 
 @pytest.fixture
