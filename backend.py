@@ -11,7 +11,7 @@ from torch import Tensor
 import parallel
 from cache import Store, Views
 from console import say
-from data import Source
+from data import DECODING, Source
 from encoders import Tower, WeightsError, choose_precision, fingerprint, load_tower
 from settings import Settings, option
 from text import TextEncoder, retrieval, sixteen_bits
@@ -102,7 +102,7 @@ class Backend:
         def encode(pixels: Tensor) -> Tensor:
             return tower.trunk(pixels).to(sixteen_bits(self.precision))
 
-        store = Store(self.cache_dir, "tokens", fingerprint(tower.trunk), self.device.type)
+        store = Store(self.cache_dir, "tokens", fingerprint(tower.trunk), self.device.type, DECODING)
         jitter = self.settings.jitter
         views = Views(images.sources, images.hashes, encode, store, tower.size, self.device, kept, jitter, tower.framing)
         return self.filled(views, "image trunk")

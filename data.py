@@ -6,46 +6,47 @@ The split is that of Vaze et al., "Generalized Category Discovery" (2022), image
 """
 
 import argparse
+import contextlib
 import difflib
 import functools
 import hashlib
+import heapq
+import io
 import json
+import math
 import os
 import random
 import re
 import sys
+import threading
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pillow_heif
 import scipy.io
 import torch
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageEnhance, PngImagePlugin
 
 Source = str | np.ndarray  # an image file, or 8-bit pixels
 
 IMAGE_SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".heic",
-    ".heif",
-    ".avif",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".gif",
-    ".ppm",
-    ".pgm",
+    *(".jpg", ".jpeg", ".jpe", ".jif", ".jfif", ".mpo", ".jp2", ".png", ".webp", ".heic", ".heif", ".hif", ".avif"),
+    *(".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm"),
 }
-MAX_PIXELS = 150_000_000
+UNREAD_SUFFIXES = {  # of photos that Pillow cannot develop or decode
+    *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dng", ".erf", ".iiq", ".mrw", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw"),
+    *(".rw2", ".rwl", ".sr2", ".srf", ".srw", ".x3f", ".jxl", ".psd", ".exr", ".dcm", ".fits"),
+}
+MAX_PIXELS = 150_000_000  # as decoded, which for a large JPEG is a 64th of its size
+MAX_JPEG_PIXELS = 400_000_000
+KEPT_PIXELS = 8_000_000  # a larger image is shrunk as soon as it is decoded
+DECODING_BYTES = 2**30  # that all threads' decoders hold together, unless one image alone needs more
+DECODING = 2  # part of the cache's keys: raise it whenever a file's pixels change
 
 
 class DataError(ValueError):
@@ -82,18 +83,32 @@ class Pool(NamedTuple):
     classes: Sequence[str]
 
 
-def list_images(folder: Path) -> list[str]:
-    """The image files below a folder, sorted. Hidden files and folders (.DS_Store, ._*) and system folders are left out."""
+def list_files(folder: Path, suffixes: Collection[str]) -> list[str]:
+    """The files with these suffixes below a folder, sorted. Hidden files and folders (.DS_Store, ._*) are left out.
+
+    A folder that can be reached in several ways is listed once, by the way with the fewest links and then the shortest.
+    """
     files, seen = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    waiting = [(0, 0, str(folder))]  # links passed, depth, path
+    while waiting:
+        links, depth, parent = heapq.heappop(waiting)
         real = os.path.realpath(parent)
-        folders[:] = [] if real in seen else sorted(name for name in folders if not _hidden(name))
-        if real not in seen:  # a link can lead back up the tree
-            files += [
-                os.path.join(parent, n) for n in names if not _hidden(n) and os.path.splitext(n)[1].lower() in IMAGE_SUFFIXES
-            ]
+        if real in seen:
+            continue
         seen.add(real)
+        _, folders, names = next(os.walk(parent), ("", [], []))
+        for path in (os.path.join(parent, name) for name in folders if not _hidden(name)):
+            heapq.heappush(waiting, (links + os.path.islink(path), depth + 1, path))
+        files += [os.path.join(parent, name) for name in names if not _hidden(name) and suffix(name) in suffixes]
     return sorted(files)
+
+
+def list_images(folder: Path) -> list[str]:
+    return list_files(folder, IMAGE_SUFFIXES)
+
+
+def suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
 
 
 def _hidden(name: str) -> bool:
@@ -105,7 +120,18 @@ def class_folders(folder: Path) -> list[str]:
 
 
 def _tree(folder: Path, classes: Sequence[str]) -> Pool:
-    files = [list_images(folder / name) for name in classes]
+    """A link from one class's folder into another's adds nothing to the first."""
+    homes = {os.path.realpath(folder / name) for name in classes}
+
+    @functools.cache
+    def home_of(directory: str) -> str | None:
+        real = Path(os.path.realpath(directory))
+        return next((str(parent) for parent in (real, *real.parents) if str(parent) in homes), None)
+
+    files = []
+    for name in classes:
+        own = (os.path.realpath(folder / name), None)
+        files.append([file for file in list_images(folder / name) if home_of(os.path.dirname(file)) in own])
     return Pool(
         [file for group in files for file in group], np.repeat(np.arange(len(files)), [len(group) for group in files]), classes
     )
@@ -411,33 +437,207 @@ def describe(split: Split) -> dict[str, int | str]:
 # Images and views
 
 
+_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_WHITES = (1, *(2**bits - 1 for bits in (8, 10, 12, 14, 16, 24, 31, 32)))  # the usual ranges of deep images
+
+
 @functools.cache
-def _prepare_pillow() -> None:
+def _prepare_pillow() -> list[str]:
+    """The formats to try. EPS is not one, since it is a program."""
     pillow_heif.register_heif_opener()
-    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # of sizes, which are limited here, and of bad metadata
+    if Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_JPEG_PIXELS // 2)  # Pillow refuses twice this
+    PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+    Image.init()
+    return [name for name in Image.ID if name != "EPS"]
+
+
+class _Allowance:
+    """Bytes that threads borrow and give back. One that needs more than there are waits until it is alone."""
+
+    def __init__(self) -> None:
+        self.borrowed = 0
+        self.changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def borrow(self, size: int) -> Iterator[None]:
+        with self.changed:
+            self.changed.wait_for(lambda: self.borrowed == 0 or self.borrowed + size <= DECODING_BYTES)
+            self.borrowed += size
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.borrowed -= size
+                self.changed.notify_all()
+
+
+_ALLOWANCE = _Allowance()
+
+
+def _bytes_to_decode(file: Image.Image, full_pixels: int) -> int:
+    """PNG and JPEG decode straight into the image. The other decoders, and a progressive JPEG's, keep copies."""
+    if file.format in ("JPEG", "MPO"):
+        return 4 * file.width * file.height + 6 * full_pixels * bool(file.info.get("progressive"))
+    return (4 if file.format == "PNG" else 16) * full_pixels
+
+
+def _is_deep(file: Image.Image) -> bool:
+    return file.mode[0] in "IF"
+
+
+def _values(image: Image.Image, unsigned: bool) -> np.ndarray:
+    values = np.asarray(image)
+    return values.view(np.uint32) if unsigned and image.mode == "I" else values  # Pillow takes all 32-bit integers as signed
+
+
+def _black_and_white(values: np.ndarray) -> tuple[float, float]:
+    """The levels of a deep image, whose file seldom says how much of its range the camera used.
+
+    White is the top of the smallest usual range that holds the image, or the image's own top if that would leave it dark.
+    A few hot or dead pixels do not count.
+    """
+    values = values[np.isfinite(values)].astype(np.float64)
+    if not values.size:
+        return 0.0, 1.0
+    low, high = np.quantile(values, [0.001, 0.999], method="nearest")
+    if high > low:
+        values = values[(values >= low - (high - low) / 8) & (values <= high + (high - low) / 8)]
+    low, high = values.min(), values.max()
+    black = min(low, 0.0)
+    white = next((white for white in _WHITES if white >= high), high)
+    if black < 0 or high < white / 8:
+        white = high
+    return black, white if white > black else black + 1
+
+
+def _eight_bits(file: Image.Image, sixteen_bit_colour: bool) -> Callable[[Image.Image], Image.Image]:
+    """What takes any part of the loaded file to 8 bits a channel."""
+    if not (_is_deep(file) or sixteen_bit_colour):
+        return lambda part: part
+    glimpse = file.resize((min(file.width, 1024), min(file.height, 1024)), Image.Resampling.NEAREST)
+    if sixteen_bit_colour:  # Pillow has kept each value's high byte, which of 12 bits is at most 15
+        high = np.quantile(np.asarray(glimpse)[..., :3], 0.999)
+        gain = next((gain for gain in (64, 16, 4) if 0 < high < 256 / gain), 1)
+        brighter = [min(255, value * gain + gain // 2) for value in range(256)]
+        return lambda part: part.point(3 * brighter + list(range(256)) * (part.mode != "RGB"))
+
+    unsigned = getattr(file, "tag_v2", {}).get(ExifTags.Base.SampleFormat, (1,))[0] == 1
+    black, white = _black_and_white(_values(glimpse, unsigned))
+
+    def scale(part: Image.Image) -> Image.Image:
+        values = np.nan_to_num(_values(part, unsigned).astype(np.float64), nan=black).clip(black, white)
+        return Image.fromarray(((values - black) * (255 / (white - black))).round().astype(np.uint8))
+
+    return scale
+
+
+@functools.lru_cache(32)
+def _to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None if the profile is absent, damaged or for another mode."""
+    with contextlib.suppress(ImageCms.PyCMSError, OSError, TypeError):
+        if profile:
+            return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    return None
+
+
+def _rgb(part: Image.Image, profile: bytes | None) -> Image.Image:
+    alpha = None
+    mode = {"L": "L", "LA": "L", "CMYK": "CMYK"}.get(part.mode, "RGB")
+    if part.has_transparency_data:
+        part = part.convert("RGBA")
+        alpha = part.getchannel("A")
+    transform = _to_srgb(profile, mode)
+    part = transform.apply(part.convert(mode)) if transform else part.convert("RGB")
+    if alpha:
+        part.putalpha(alpha)
+        part = Image.alpha_composite(Image.new("RGBA", part.size, "white"), part).convert("RGB")
+    return part
+
+
+def _shrunk(file: Image.Image, convert: Callable[[Image.Image], Image.Image], at_least: int) -> Image.Image:
+    """A large image is converted and shrunk in strips, so that it is never copied whole."""
+    pixels = file.width * file.height
+    if pixels <= KEPT_PIXELS:
+        return convert(file)
+    factor = max(min(file.size) // at_least, math.ceil(math.sqrt(pixels / KEPT_PIXELS)))
+    result = Image.new("RGB", (math.ceil(file.width / factor), math.ceil(file.height / factor)))
+    rows = factor * max(1, 2**20 // (file.width * factor))
+    for top in range(0, file.height, rows):
+        strip = file.crop((0, top, file.width, min(top + rows, file.height)))
+        result.paste(convert(strip).reduce(factor), (0, top // factor))
+    return result
+
+
+def _orientation(file: Image.Image) -> int:
+    try:
+        return int(file.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # bad metadata must not cost the photo, and Pillow raises many kinds for it
+        return 1
+
+
+def _decode(stream: BinaryIO, at_least: int) -> Image.Image:
+    with Image.open(stream, formats=_prepare_pillow()) as file:
+        full_pixels = file.width * file.height
+        file.draft(None, (at_least, at_least))
+        if file.width * file.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        sixteen_bit_colour = file.mode in ("RGB", "RGBA") and bool(re.search(r"RGB[AX]?;16", str(file.tile[:1])))
+        if file.format == "TIFF":  # loading one reads these further tables of metadata, and fails if they are bad
+            for table in (ExifTags.IFD.Exif, ExifTags.IFD.GPSInfo, ExifTags.IFD.Interop):
+                file.getexif().pop(table, None)
+
+        with _ALLOWANCE.borrow(_bytes_to_decode(file, full_pixels)), contextlib.closing(file):
+            file.load()
+            profile = file.info.get("icc_profile")
+            eight_bits = _eight_bits(file, sixteen_bit_colour)
+            image = _shrunk(file, lambda part: _rgb(eight_bits(part), profile if isinstance(profile, bytes) else None), at_least)
+            turn = _UPRIGHT.get(_orientation(file))
+    image.info = {}
+    return image if turn is None else image.transpose(turn)
+
+
+def _decode_file(path: str, at_least: int) -> Image.Image:
+    try:
+        with open(path, "rb") as stream:  # given a path, Pillow maps a plain TIFF into memory and scrambles a turned one
+            return _decode(stream, at_least)
+    except OSError as error:
+        if "truncated" not in str(error):
+            raise
+        # A JPEG may lack nothing but its end marker. Then what is put before a new marker cannot change the picture.
+        content = Path(path).read_bytes()
+        if not content.startswith(b"\xff\xd8"):
+            raise
+        first, second = (_decode(io.BytesIO(content + filler + b"\xff\xd9"), at_least) for filler in (b"", b"\x5a\xc3" * 512))
+        if first.tobytes() != second.tobytes():
+            raise
+        return first
 
 
 def load_image(source: Source, at_least: int = 512) -> Image.Image:
-    """Upright 8-bit RGB, with transparency on white. A large JPEG is decoded smaller, keeping `at_least` pixels a side."""
+    """Upright 8-bit sRGB, with transparency on white. A large image comes back smaller, keeping `at_least` pixels a side."""
     if not isinstance(source, str):
         return Image.fromarray(source).convert("RGB")
-    _prepare_pillow()
     try:
-        with Image.open(source) as file:
-            if file.width * file.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            file.draft(None, (at_least, at_least))
-            image = ImageOps.exif_transpose(file)
+        return _decode_file(source, at_least)
     except Image.DecompressionBombError as error:
-        raise DataError(f"{source}: over the limit of {MAX_PIXELS:,} pixels; shrink it") from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
-        reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else " ".join(str(error).split())
+        raise DataError(
+            f"{source}: over the limit of {MAX_PIXELS:,} pixels ({MAX_JPEG_PIXELS:,} for a JPEG); shrink it"
+        ) from error
+    except Image.UnidentifiedImageError as error:
+        raise DataError(f"{source}: unreadable (not an image); replace it") from error
+    except Exception as error:  # a decoder can raise anything on damaged bytes
+        reason = " ".join(str(error).split()) or type(error).__name__
         raise DataError(f"{source}: unreadable ({reason}); replace it") from error
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits to white
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 def content_hash(source: Source) -> str:

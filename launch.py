@@ -136,7 +136,8 @@ def _run(settings: Settings, train: Callable[[Job], Outcome], stack: contextlib.
     pool, validation, scored = sets
     k = given_k(settings, pool)
     if settings.export:
-        parallel.on_first(lambda: photos.check_export(Path(settings.export), scored))
+        in_use = [Path(settings.out), backend.cache_dir]
+        parallel.on_first(lambda: photos.check_export(Path(settings.export), scored, in_use))
 
     script = Path(inspect.getfile(train)) if inspect.isfunction(train) else None
     run = Run(settings, script if script and script.is_file() else None)
@@ -171,6 +172,8 @@ def _run(settings: Settings, train: Callable[[Job], Outcome], stack: contextlib.
         print(results.summary(run.folder, read_json(run.folder / "results.json")))
         if settings.export:
             photos.export(Path(settings.export), scored, run.folder / "predictions.csv", settings.export_as == "copy")
+        if run.finished:
+            run.check_finished()
     parallel.wait()
 
 

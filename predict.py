@@ -9,6 +9,7 @@ import argparse
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,13 +18,29 @@ import train_ssr2
 import train_vlc
 from backend import Backend, Images
 from console import in_threads
-from data import DataError, content_hash, list_images
+from data import DataError, content_hash
 from launch import one_line_errors
-from results import write_predictions
-from run import CHECKPOINT, RunError, load, read_json
+from results import COLUMNS, write_predictions
+from run import CHECKPOINT, RETRAIN, RunError, load, read_json
 from settings import CACHE_DIR, option, restore
 
 ENCODERS = ("image_encoder", "text_encoder", "retriever")
+
+
+def _check_out(out: Path, folder: Path, settings: dict[str, Any]) -> None:
+    """Only an earlier file of predictions is ever overwritten, and none that the run reads or wrote."""
+    if out.suffix.lower() != ".csv":
+        raise DataError(f"--out {out} must be a .csv file: give another name")
+    if not out.exists() or not out.stat().st_size:
+        return
+    read_by_the_run = [value for value in settings.values() if isinstance(value, str) and os.path.isabs(value)]
+    if any(os.path.exists(file) and out.samefile(file) for file in [folder / "predictions.csv", *read_by_the_run]):
+        raise DataError(f"--out {out} is one of the run's own files, and would be overwritten: give another name")
+    with out.open("rb") as stream:
+        if not stream.readline().startswith(",".join(COLUMNS).encode()):
+            raise DataError(
+                f"--out {out} holds something other than predict.py wrote, and would be overwritten: give another name"
+            )
 
 
 def predict(folder: Path, inputs: Sequence[str], out: Path, **local: str) -> int:
@@ -32,10 +49,10 @@ def predict(folder: Path, inputs: Sequence[str], out: Path, **local: str) -> int
         raise RunError(f"{folder} is not a finished run: give the --out folder of a training command that has ended")
     if absent := [name for name in inputs if not os.path.exists(name)]:
         raise DataError(f"{absent[0]} does not exist: check the path")
-    if out.suffix.lower() != ".csv" or out.resolve() == (folder / "predictions.csv").resolve():
-        raise DataError(f"--out {out} must be a .csv file other than the run's own: give another name")
-    result, (tensors, facts) = read_json(folder / "results.json"), load(folder / CHECKPOINT)
-    listed = (list_images(Path(name)) if os.path.isdir(name) else [name] for name in map(os.path.abspath, inputs))
+    result = read_json(folder / "results.json")
+    _check_out(out, folder, result["settings"])
+    tensors, facts = load(folder / CHECKPOINT, RETRAIN)
+    listed = (photos.list_photos(Path(name)) if os.path.isdir(name) else [name] for name in map(os.path.abspath, inputs))
     paths, skipped = photos.readable(list(dict.fromkeys(path for group in listed for path in group)))
     photos.announce(skipped, len(skipped))
     if not paths:

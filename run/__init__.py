@@ -3,11 +3,12 @@
 from .board import Board
 from .folder import Run, as_stored
 from .source import commit
-from .storage import CHECKPOINT, FORMAT, RunError, load, prefixed, read_json, save, section
+from .storage import CHECKPOINT, FORMAT, RETRAIN, RunError, load, prefixed, read_json, save, section
 
 __all__ = [
     "CHECKPOINT",
     "FORMAT",
+    "RETRAIN",
     "Board",
     "Run",
     "RunError",

@@ -17,7 +17,7 @@ from settings import AS_RELEASED, Settings, option, restore
 
 from .board import Board
 from .source import ROOT, commit, source_hash
-from .storage import CHECKPOINT, FORMAT, RunError, load, prefixed, read_json, save, section
+from .storage import CHECKPOINT, FORMAT, RETRAIN, RunError, load, prefixed, read_json, save, section
 
 _OURS = (
     CHECKPOINT,
@@ -110,6 +110,13 @@ class Run:
         if self.stored and self.stored[key] != value:
             raise RunError(f"{self.folder} holds a run on other {what}: give another --out")
         self.config[key] = value
+
+    def check_finished(self) -> None:
+        """A finished run's checkpoint may have been deleted for space, but must not be damaged unnoticed."""
+        if (self.folder / CHECKPOINT).exists():
+            load(self.folder / CHECKPOINT, RETRAIN)
+        else:
+            warn(f"{self.folder} has no {CHECKPOINT}, which predict.py needs: {RETRAIN}")
 
     def resume(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
         """Claim the folder, load its checkpoint if it has one, and return the number of epochs done."""

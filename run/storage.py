@@ -14,6 +14,7 @@ import files
 
 FORMAT = 1  # of config.json, results.json, embeddings.npz and the .safetensors files
 CHECKPOINT = "checkpoint.safetensors"
+RETRAIN = "restore it, or train again with another --out"
 
 
 class RunError(ValueError):
@@ -46,6 +47,8 @@ def load(file: Path, cure: str = "restore it, or train again") -> tuple[dict[str
         tensors = safetensors.torch.load(file.read_bytes())
         if tensors.pop("sha256").tolist() != _checksum(tensors):
             raise KeyError("sha256")
+    except FileNotFoundError as error:
+        raise RunError(f"{file} is missing: {cure}") from error
     except (safetensors.SafetensorError, KeyError) as error:
         raise RunError(f"{file} is damaged: {cure}") from error
     facts = json.loads(tensors.pop("facts").numpy().tobytes())

@@ -54,7 +54,8 @@ def _problem(settings: Settings, given: Sequence[str]) -> str:
             return f"{option(f.name)} must be at least {least}" + (f" and at most {most}" if most < math.inf else "")
     if not bool(settings.labelled) == bool(settings.unlabelled) != bool(settings.dataset):
         return "give either --dataset, or both --labelled and --unlabelled"
-    if settings.num_classes not in ("", "auto") and not settings.num_classes.isdecimal():
+    true_k = settings.dataset and not settings.num_classes
+    if not (true_k or settings.num_classes == "auto" or settings.num_classes.isdecimal()):
         return "--num-classes takes a whole number or auto"
     if not settings.dataset:
         if settings.known_classes or settings.inductive or settings.drop_class_names:

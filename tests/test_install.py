@@ -32,8 +32,10 @@ def test_the_encoders_folder_imports_alone(tmp_path):
 
 
 def test_the_build_rewrites_indented_and_mixed_imports():
-    source = "import os, data\ndef f():\n    from run.source import (\n        a,\n    )  # é\n    import eval as e\n    'import data'\n"
-    expected = "import os; from .. import data\ndef f():\n    from ..run.source import a  # é\n    from .. import eval as e\n    'import data'\n"
+    source = "import os, data\ndef f():\n    from run.source import (\n        a,\n    )  # é\n"
+    expected = "import os; from .. import data\ndef f():\n    from ..run.source import a  # é\n"
+    source += "    import eval as e\n    'import data'\n"
+    expected += "    from .. import eval as e\n    'import data'\n"
     assert with_relative_imports(source.encode(), {"data", "run", "eval"}, 2).decode() == expected
 
 

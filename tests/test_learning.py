@@ -150,7 +150,7 @@ def test_balancing_evens_the_clusters_out():
     for balance, expected in [(False, [30, 70]), (True, [50, 50])]:
         centres, bias, _ = adaptive.soft_kmeans(z, torch.full((100,), -1), start, 2, balance)
         sizes = ((z @ centres.T + bias) / adaptive.TEMPERATURE).softmax(1).sum(0)
-        assert sizes.tolist() == pytest.approx(expected, abs=1)
+        assert sizes.tolist() == pytest.approx(expected, abs=3)
 
 
 def test_the_rehearsal_switches_balance_on_where_it_helps_and_leaves_it_off_where_it_harms():

@@ -1,5 +1,6 @@
 """A person's own folders, from training to the report, the export and predict.py."""
 
+import csv
 import os
 import re
 import shutil
@@ -18,7 +19,8 @@ import files
 import photos
 import predict
 import report
-from data import DataError, Split
+import results
+from data import DataError, Split, load_split
 
 NAMES = ["=1+1", "<b>x", "crème, brûlée"]
 
@@ -82,6 +84,88 @@ def test_an_export_never_overwrites(train, home, tmp_path):
     assert not corrected.exists()
     assert "not empty" in refusal(train, "ssr2", "--export", home / "sorted", data=own(home))
     assert before == {file: file.read_bytes() for file in home.glob("[si]*/**/*") if file.is_file()}
+
+
+def layout(folder):
+    return {(file.parent.name, file.read_bytes()) for file in folder.glob("*/*")}
+
+
+def test_an_export_after_a_spreadsheet_has_saved_the_predictions(train, home, tmp_path):
+    finished = train("ssr2", "--export", tmp_path / "before", data=own(home), small=True)
+    with open(finished.folder / "predictions.csv", "w", encoding="utf-8-sig", newline="") as stream:
+        writer = csv.DictWriter(stream, list(finished.predictions[0]), delimiter=";")
+        writer.writeheader()
+        writer.writerows(row | {"known": row["known"].upper()} for row in reversed(finished.predictions))
+    for name in ("before", "after"):
+        train("ssr2", "--export", tmp_path / name, data=own(home), out=finished.folder, small=True)
+    assert layout(tmp_path / "after") == layout(tmp_path / "before") and len(layout(tmp_path / "after")) == 17 + 25
+
+
+def test_copies_replace_an_export_s_links_and_keep_its_corrections(train, home, tmp_path):
+    export = tmp_path / "classes"
+    out = train("ssr2", "--export", export, data=own(home), small=True).folder
+    next(export.glob("*/")).rename(export / "corrected")
+    before = layout(export)
+    train("ssr2", "--export", export, "--export-as", "copy", data=own(home), out=out, small=True)
+    assert layout(export) == before and not any(file.is_symlink() for file in export.glob("*/*"))
+
+
+def test_an_export_that_cannot_work_says_why(train, home, tmp_path, monkeypatch):
+    def denied(*arguments):
+        raise OSError(1314, "A required privilege is not held by the client")
+
+    out = tmp_path / "runs/mine"
+    for export in (out, out.parent):
+        assert "the run's own folder" in refusal(train, "ssr2", "--export", export, data=own(home), out=out, small=True)
+    assert not out.parent.exists()
+    monkeypatch.setattr(Path, "symlink_to", denied)
+    assert "--export-as copy" in refusal(train, "ssr2", "--export", out / "classes", data=own(home), out=out, small=True)
+    train("ssr2", "--export", out / "classes", "--export-as", "copy", data=own(home), out=out, small=True)
+    assert len(layout(out / "classes")) == 17 + 25
+
+
+def test_predict_overwrites_only_its_own_earlier_output(train, tmp_path):
+    known, labels, notes = paint_classes(tmp_path / "sorted", 2, 2), tmp_path / "labels.csv", tmp_path / "notes.csv"
+    paint_classes(tmp_path / "inbox", 2, 2, seed=1)
+    files.write_csv(labels, results.COLUMNS, [(file, 0, file.parent.name, "true", 1) for file in known])
+    notes.write_text("mine")
+    folder = train("vlc", data=["--labelled", labels, "--unlabelled", tmp_path / "inbox"], small=True).folder
+    (tmp_path / "link.csv").symlink_to(labels)
+    command = [str(folder), str(tmp_path / "inbox"), "--cache-dir", str(tmp_path / "cache"), "--out"]
+    for file in (labels, tmp_path / "link.csv", notes, folder / "predictions.csv"):
+        before = file.read_bytes()
+        assert "would be overwritten" in refusal(predict.main, [*command, str(file)]) and file.read_bytes() == before
+    for _ in range(2):
+        predict.main([*command, str(tmp_path / "new.csv")])
+    assert len(read_csv(tmp_path / "new.csv")) == 4
+
+
+def test_both_scripts_tell_of_a_finished_run_s_damaged_checkpoint(train, tmp_path):
+    folder = train("ssr2").folder
+    (folder / "checkpoint.safetensors").write_bytes(b"damaged")
+    told = refusal(predict.main, [str(folder), str(train.colours), "--out", str(tmp_path / "new.csv")])
+    assert told == refusal(train, "ssr2", out=folder) and "is damaged: restore it, or train again with another --out" in told
+
+
+@pytest.mark.parametrize(("link", "target"), [("class0/see also", "class1"), ("class1/up", "."), ("class0/sub/x", "class1")])
+def test_a_link_between_class_folders_changes_no_class(link, target, tmp_path):
+    paint_classes(tmp_path / "train", 2, 4)
+    paint_classes(tmp_path / "inbox", 1, 2, seed=1)
+
+    def splits():
+        mine = photos.load(tmp_path / "train", tmp_path / "inbox", tmp_path / "cache")[0]
+        return [(split.paths, split.labels.tolist(), split.old_classes) for split in (mine, load_split("folder", tmp_path, 2))]
+
+    before = splits()
+    (tmp_path / "train" / link).parent.mkdir(exist_ok=True)
+    (tmp_path / "train" / link).symlink_to(tmp_path / "train" / target)
+    assert splits() == before
+
+
+def test_an_empty_number_of_classes_is_refused(train, home, capsys):
+    with pytest.raises(SystemExit):
+        train("ssr2", "--num-classes", "", data=own(home))
+    assert "--num-classes takes a whole number or auto" in capsys.readouterr().err
 
 
 def test_predict_in_a_new_process_from_a_moved_folder(sorted_home, home, tmp_path):

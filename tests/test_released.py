@@ -104,6 +104,7 @@ def stored(weights, colours, tmp_path_factory):
     runs = Stored(Trainer(weights, colours, tmp_path_factory.mktemp("stored")))
     work = [[*runs.command(case, runs.folder / case), str(runs.folder / case), runs.new_images] for case in CASES]
     subprocess.run([sys.executable, "-E", "-c", RELEASED_WORK], input=json.dumps(work), text=True, cwd=checkout, check=True)
+    runs.untouched_cache = shutil.copytree(runs.folder / "cache", runs.folder / "untouched-cache")
     return runs
 
 
@@ -148,3 +149,11 @@ def test_a_released_run_keeps_the_colours_that_it_was_trained_with(stored, weigh
     folder = stored.folder / "vlc-adaptive"
     predict.main([str(folder), *stored.new_images, "--image-encoder", str(model), "--out", str(tmp_path / "new.csv")])
     assert read_csv(tmp_path / "new.csv") == read_csv(f"{folder}.csv")
+
+
+def test_the_release_s_cached_views_are_not_used(stored, tmp_path, capsys):
+    """It decoded some photos wrongly, and an entry does not say whether its photo was one."""
+    assert list(stored.untouched_cache.glob("tokens-*"))
+    stored.train_again("vlc-adaptive", tmp_path / "run", "--cache-dir", stored.untouched_cache)
+    told = capsys.readouterr().err
+    assert "image trunk: caching 96 views" in told and "retrieval: caching 96 views" in told

@@ -14,7 +14,7 @@ import parallel
 from cache import Store, Views, digest
 from cluster import sample
 from console import progress, say
-from data import Source
+from data import DECODING, Source
 from encoders import ImageClassifier, Tower, fingerprint, is_clip, load_tower, load_towers
 
 from . import shortlist
@@ -114,6 +114,6 @@ class Retriever:
 
     def views(self, sources: Sequence[Source], hashes: Sequence[str], size: int, kept: int = 0, jitter: float = 0.0) -> Views:
         """The images' unit queries. `size` is for a retriever that takes any; 0 is 224, with the model's own margin."""
-        store = Store(self.cache_dir, "queries", *self.image_key)
+        store = Store(self.cache_dir, "queries", *self.image_key, DECODING)
         framing = self.framing._replace(crop=1.0) if size and not self.size else self.framing
         return Views(sources, hashes, self.query, store, self.size or size or 224, self.device, kept, jitter, framing)
