@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+import hardware
 import parallel
 from cache import Store, Views
 from console import say
 from data import DECODING, Source
 from encoders import Tower, WeightsError, choose_precision, fingerprint, load_tower
+from hardware import DeviceError, choose_device  # noqa: F401 (released here)
 from settings import Settings, option
 from text import TextEncoder, retrieval, sixteen_bits
+
+CARD_RESERVE = 4 * 2**30  # bytes left free on a card for the trunks' work, the pixels and the losses
 
 
 class Images(NamedTuple):
@@ -23,19 +27,6 @@ class Images(NamedTuple):
     sources: Sequence[Source]
     hashes: Sequence[str]
     labels: Tensor  # (N,), -1 where unlabelled
-
-
-class DeviceError(ValueError):
-    pass
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        return torch.ones(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise DeviceError(f"--device {name} is not available here: give cpu, or leave the flag out") from error
 
 
 class Backend:
@@ -64,11 +55,12 @@ class Backend:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
 
     def put(self, x: Tensor) -> Tensor:
-        return x.to(self.device, non_blocking=self.device.type == "cuda")
+        return hardware.put(x, self.device)
 
     def _tower(self, kind: str, name: str) -> Tower:
         settings, flag = self.settings, f"--{kind}-encoder"
-        tower = load_tower(name, kind, flag, settings.preprocessing == "own").to(self.device, self.precision)
+        with parallel.first_goes_first():
+            tower = load_tower(name, kind, flag, settings.preprocessing == "own").to(self.device, self.precision)
         for note in tower.notes:
             say(f"{flag} {name} {note}")
         self.note_weights(f"{kind}_encoder", fingerprint(tower.trunk))
@@ -92,11 +84,22 @@ class Backend:
     def text_encoder(self) -> TextEncoder:
         return TextEncoder(self._tower("text", self.settings.text_encoder), self.precision, self.cache_dir)
 
-    def filled(self, views: Views, label: str) -> Views:
-        views.store.writable = self.keep
-        return views.fill(label) if self.keep else views
+    def _room_on_card(self, views: Views) -> int:
+        """The bytes that are free, less what a step needs, which is far more if all of the last block's tokens are read."""
+        torch.cuda.empty_cache()  # what torch holds of a retriever that has gone does not count as free
+        rows = 2 * self.settings.batch_size // parallel.size()
+        bytes_a_value = 100 if self.settings.rules.reads_all_tokens else 12
+        return torch.cuda.mem_get_info(self.device)[0] - CARD_RESERVE - rows * views.example.numel() * bytes_a_value
 
-    def tokens(self, tower: Tower, images: Images, kept: int = 0) -> Views:
+    def filled(self, views: Views, label: str, resident: bool = True) -> Views:
+        views.store.writable = self.keep
+        if self.keep:
+            views.fill(label)
+        if self.keep and resident and self.device.type == "cuda":
+            views.make_resident(self._room_on_card(views))
+        return views
+
+    def tokens(self, tower: Tower, images: Images, kept: int = 0, resident: bool = True) -> Views:
         """The image trunk's tokens, for the plain views and `kept` augmented ones."""
 
         def encode(pixels: Tensor) -> Tensor:
@@ -105,7 +108,7 @@ class Backend:
         store = Store(self.cache_dir, "tokens", fingerprint(tower.trunk), self.device.type, DECODING)
         jitter = self.settings.jitter
         views = Views(images.sources, images.hashes, encode, store, tower.size, self.device, kept, jitter, tower.framing)
-        return self.filled(views, "image trunk")
+        return self.filled(views, "image trunk", resident)
 
     # Released as methods. Each takes the backend first.
     retriever = retrieval.load_retriever

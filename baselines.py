@@ -88,7 +88,7 @@ def train(job: Job, recipe: Recipe, make_model: Callable[[Settings, Tail, int], 
         training.set_rates(optimizer, settings, epoch)
         clusters = gcd_clusters(job, model, features.pool, labels) if settings.representation == "ssr2" else labels
         batches = training.draw_batches(settings, labels, epoch)
-        log = training.LossLog(optimizer, epoch, len(batches), job.run.board)
+        log = job.loss_log(optimizer, epoch, len(batches))
         for batch, tokens in training.with_tokens(batches, features.pool, epoch):
             terms = gcd_terms(job.backend, model, tokens, labels[batch.images], clusters[batch.images])
             training.descend(optimizer, terms)

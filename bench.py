@@ -2,13 +2,16 @@
 
     python bench.py --json bench.json        # on two CPU cores: a quarter of an hour, and 14 GB for the plain step
     python bench.py --only ssr2_cached       # one case, for profiling
+    python bench.py --host                   # what a step on a GPU asks of the host; needs no GPU
     python bench.py --scale                  # retrieval, selection and clustering at ImageNet-1K's size
 
-Each case runs in a process of its own, on the same random CLIP ViT-B/16, images and prompts. Our steps include reading the
-cache or decoding the images; the plain ones are handed their pixels.
+Each case runs in a process of its own, on the same random CLIP ViT-B/16, images and prompts. Ours take a stream of different
+batches, and include reading the cache or decoding the images; the plain ones are handed their pixels.
 """
 
 import argparse
+import functools
+import itertools
 import multiprocessing
 import os
 import platform
@@ -18,6 +21,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -34,19 +38,24 @@ from torch import Tensor, nn
 import data
 import files
 import rta
+import run
 import train_ssr2
 import train_vlc
 from backend import Backend, Images, choose_device
-from encoders import Block
+from cache import Views, draw_views
+from encoders import Block, Tower
+from hardware import cores
 from launch import one_line_errors
-from scripts import plain, scale
+from scripts import host, plain, scale
 from settings import Settings, defaults
 from text import Prompts
-from training import Batch, make_optimizer
+from training import Batch, descend, draw_batches, make_optimizer, with_tokens
 
 K, WORDS, REPEATS = 102, 50_000, 12
 SHAPES = {"ViT-B/16": (512, 224, 12, 768, 16, 77, 49408, 512, 8, 12), "tiny": (32, 32, 2, 64, 16, 77, 49408, 64, 1, 2)}
 CASES = ("ssr2_plain", "ssr2_cached", "ssr2_fresh", "ssr2_joined", "vlc_plain", "vlc_cached")
+OTHER_CASES = ("ssr2_trunks", "ssr2_epoch")  # the bare trunks on the fresh step's inputs; a cached epoch with its evaluation
+POOL = 3  # batches' worth of images, which share one batch's files
 
 
 class Setup(NamedTuple):
@@ -94,20 +103,35 @@ def batch_of(setup: Setup, repeats: int = 1) -> Batch:
     return Batch(torch.stack([images.repeat(2), second], 1), second + 1, images % 3 == 0)
 
 
+def pool_of(setup: Setup) -> Images:
+    sources, hashes, labels = images_of(setup)
+    return Images(list(sources) * POOL, list(hashes) * POOL, labels.repeat(POOL))
+
+
+def stream_of(setup: Setup, repeats: int = 1, fresh: bool = False) -> list[Batch]:
+    """`batch_of`, on which our step is compared with the plain one, and then random batches of the pool."""
+    first, rng = batch_of(setup, repeats), np.random.default_rng(0)
+    batches = [first]
+    for _ in range(REPEATS - 1):
+        images = torch.from_numpy(rng.permutation(POOL * setup.batch_size)[: len(first.swap)])
+        views, typos = (draw_views(rng, len(images), 0 if fresh else kept) for kept in (1, 2))
+        batches.append(Batch(torch.stack([images.repeat(2), views], 1), typos, first.swap))
+    return batches
+
+
 def prompt_rows(n: int) -> list[list[str]]:
     """A base prompt, four tags and four attributes for each image. None repeats, and their lengths are the lexicons'."""
     rng = random.Random(0)
     nouns = [noun for noun in dict.fromkeys(rta.wordnet("lemma").values()) if len(noun) < 18]
-    tags, subjects = iter(rng.sample(nouns, 4 * n)), iter(rng.sample(nouns, 4 * n))
+    rng.shuffle(nouns)
+    words = itertools.cycle(nouns)
     looks = ["a long tail", "small white petals", "four wheels", "a round body", "dark wings", "a handle", "thick fur"]
-    return [
-        [
-            "A photo of a flower",
-            *(next(tags) for _ in range(4)),
-            *(f"{next(subjects)} which has {' and '.join(rng.sample(looks, 2))}" for _ in range(4)),
-        ]
-        for _ in range(n)
-    ]
+    rows = []
+    for _ in range(n):
+        tags = [next(words) for _ in range(4)]
+        attributes = [f"{next(words)} which has {' and '.join(rng.sample(looks, 2))}" for _ in range(4)]
+        rows.append(["A photo of a flower", *tags, *attributes])
+    return rows
 
 
 def new_layers(case: str, dim: int) -> tuple[Any, Tensor]:
@@ -158,26 +182,48 @@ def _matrices(block: Block) -> list[Tensor]:
     return [layer.weight for layer in (block.q, block.k, block.v, block.out, block.fc1, block.fc2)]
 
 
-def ssr2_step(setup: Setup, case: str) -> Step:
-    backend, images, batch, fresh = backend_for(setup, "ssr2"), images_of(setup), batch_of(setup), case == "ssr2_fresh"
-    tower, encoder = backend.image_tower(), backend.text_encoder()
+class Parts(NamedTuple):
+    backend: Backend
+    images: Images
+    views: Views
+    prompts: Prompts
+    tower: Tower
+    model: train_ssr2.Model
+
+
+def ssr2_parts(setup: Setup, case: str) -> Parts:
+    backend, images, fresh = backend_for(setup, "ssr2"), pool_of(setup), case in ("ssr2_fresh", "ssr2_trunks")
+    tower, encoder, tails = train_ssr2.load_model_parts(backend)
+    assert encoder
     backend.keep = not fresh
-    views = backend.tokens(tower, images, kept=1)
+    views = backend.tokens(tower, images, kept=0 if fresh else 1)
     views.stored = -1 if fresh else 1
-    rows = prompt_rows(setup.batch_size)
-    rows = [[rta.joined_sentence(row[0], row[1:4], row[5:7])] for row in rows] if case == "ssr2_joined" else rows
+    rows = prompt_rows(len(images.sources))
+    if case == "ssr2_joined":
+        rows = [[rta.joined_sentence(row[0], row[1:4], row[5:7])] for row in rows]
     texts = [text for row in rows for text in row]
     prompts = Prompts(encoder, texts, torch.arange(len(texts)).view(len(rows), -1), 4, kept=0 if fresh else 2)
-    model = train_ssr2.Model(backend.s, {"image": tower.tail, "text": encoder.tail}, K).to(backend.device)
-    heads = [model.get_parameter(f"classifiers.{m}.weight") for m in model.tails]
+    return Parts(backend, images, views, prompts, tower, train_ssr2.Model(backend.s, tails, K).to(backend.device))
+
+
+def ssr2_terms(parts: Parts, batch: Batch, tokens: Tensor) -> dict[str, Tensor]:
+    """Of an epoch in which every term is on."""
+    labels = parts.images.labels
+    taught = dict.fromkeys(parts.model.tails, taught_labels(labels)[batch.images])
+    z, logits = train_ssr2.forward(parts.backend, parts.model, parts.prompts, batch, tokens)
+    return train_ssr2.loss_terms(parts.backend.s, 29, z, logits, labels[batch.images], taught)
+
+
+def ssr2_step(setup: Setup, case: str) -> Step:
+    backend, _, views, prompts, tower, model = parts = ssr2_parts(setup, case)
+    encoder = prompts.encoder
+    heads = [model.get_parameter(f"classifiers.{modality}.weight") for modality in model.tails]
     for head, layer in zip(heads, new_layers(case, tower.tail.dim)[0], strict=True):
         head.data.copy_(layer.parametrizations.weight.original1)
-    labels, taught = images.labels[batch.images], dict.fromkeys(model.tails, taught_labels(images.labels)[batch.images])
+    stream = iter(with_tokens(stream_of(setup, fresh=case == "ssr2_fresh"), views, 0, prompts))
 
     def loss() -> Tensor:
-        (tokens,) = views.stream([batch.rows])
-        z, logits = train_ssr2.forward(backend, model, prompts, batch, tokens)
-        return torch.stack(list(train_ssr2.loss_terms(backend.s, 29, z, logits, labels, taught).values())).sum()
+        return torch.stack(list(ssr2_terms(parts, *next(stream)).values())).sum()
 
     compared = [
         *_matrices(tower.tail.block),
@@ -190,7 +236,7 @@ def ssr2_step(setup: Setup, case: str) -> Step:
 
 
 def vlc_step(setup: Setup, case: str) -> Step:
-    backend, images, batch = backend_for(setup, "vlc"), images_of(setup), batch_of(setup, 2)
+    backend, images = backend_for(setup, "vlc"), pool_of(setup)
     tower = backend.image_tower()
     views, (layers, keys) = backend.tokens(tower, images, kept=1), new_layers(case, tower.tail.dim)
     model, keys = train_vlc.Model(backend.s, tower.tail, tower.tail.dim).to(backend.device), keys.to(backend.device)
@@ -202,9 +248,10 @@ def vlc_step(setup: Setup, case: str) -> Step:
             [*compared[-3:], ours.out.weight], [*theirs.in_proj_weight.chunk(3), theirs.out_proj.weight], strict=True
         ):
             matrix.data.copy_(values)
+    stream = iter(with_tokens(stream_of(setup, 2), views, 0))
 
     def loss() -> Tensor:
-        (tokens,) = views.stream([batch.rows])
+        batch, tokens = next(stream)
         v, t = train_vlc.forward(backend, model, batch, tokens, keys, None)
         return torch.stack(list(train_vlc.loss_terms(backend.s, v, t, images.labels[batch.images]).values())).sum()
 
@@ -218,15 +265,57 @@ def peak_megabytes(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
+def clock(device: torch.device) -> float:
+    """The time at which the device has done all that it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def measure_trunks(setup: Setup) -> dict[str, float]:
+    """The frozen trunks alone, on the pixels and the new prompts of the fresh case's first step."""
+    backend, images, views, prompts, tower, _ = ssr2_parts(setup, "ssr2_trunks")
+    batch, encoder = batch_of(setup), prompts.encoder
+    cut = [data.seeded_view(images.sources[i], images.hashes[i], number, tower.size) for i, number in batch.rows.tolist()]
+    pixels = backend.put(torch.from_numpy(np.stack(cut)))
+    by_length = defaultdict(list)
+    for ids in encoder.tokenize(sorted(set(prompts.variants(batch.images, batch.typos)) - set(prompts.texts))):
+        by_length[len(ids)].append(ids)
+    texts = [backend.put(torch.tensor(group)) for group in by_length.values()]
+
+    for _ in range(1 if backend.device.type == "cpu" else 3):  # a card needs warming up
+        start = clock(backend.device)
+        for chunk in pixels.split(views.chunk):
+            tower.trunk(chunk)
+        for group in texts:
+            encoder.trunk(group)
+        seconds = clock(backend.device) - start
+    return {"trunks_s": seconds, "new_prompts": sum(map(len, texts))}
+
+
+def measure_epoch(setup: Setup) -> dict[str, float]:
+    """The third epoch on the pool, cached: the evaluation that co-teaching needs, the steps, and the checkpoint."""
+    backend, images, views, prompts, tower, model = parts = ssr2_parts(setup, "ssr2_epoch")
+    settings = replace(backend.s, views=1, typos=2, batch_size=setup.batch_size)
+    optimizer = make_optimizer(settings, model)
+    for epoch in range(3):
+        times = [clock(backend.device)]
+        train_ssr2.coteaching_labels(model, train_ssr2.embed(tower.tail, views, prompts), images.labels, K, 29)
+        times.append(clock(backend.device))
+        for batch, tokens in with_tokens(draw_batches(settings, images.labels, epoch), views, epoch, prompts):
+            descend(optimizer, ssr2_terms(parts, batch, tokens))
+        times.append(clock(backend.device))
+        run.save(setup.folder / run.CHECKPOINT, model.state_dict(), {})
+        times.append(clock(backend.device))
+    figures = dict(zip(("evaluation_s", "steps_s", "checkpoint_s"), np.diff(times).tolist(), strict=True))
+    return {"epoch_s": times[-1] - times[0], **figures, "images": len(views)}
+
+
 def measure(setup: Setup, case: str) -> tuple[dict[str, float], np.ndarray]:
     """Median seconds, and the first step's loss and gradient. A step of over ten seconds runs once; others are warmed up."""
     step = (plain_step if case.endswith("plain") else vlc_step if case.startswith("vlc") else ssr2_step)(setup, case)
     device, times = choose_device(setup.device), list[list[float]]()
-
-    def now() -> float:
-        if device.type != "cpu":
-            torch.accelerator.synchronize()
-        return time.perf_counter()
+    now = functools.partial(clock, device)
 
     while not times or (len(times) < REPEATS and (times[0][2] < 10 or device.type != "cpu")):
         start = now()
@@ -259,9 +348,12 @@ def apart(function: Callable[..., Any], *args: Any) -> Any:
 def compare(setup: Setup, cases: Iterable[str]) -> dict[str, Any]:
     steps, gradients, ratios = {}, {}, {}
     for case in cases:
-        steps[case], gradients[case] = apart(measure, setup, case)
+        if case in OTHER_CASES:
+            steps[case] = apart(measure_trunks if case == "ssr2_trunks" else measure_epoch, setup)
+        else:
+            steps[case], gradients[case] = apart(measure, setup, case)
         figures, reference = steps[case], case.split("_")[0] + "_plain"
-        if reference in steps and case not in (reference, "ssr2_joined"):
+        if reference in steps and case not in (reference, "ssr2_joined", *OTHER_CASES):
             ratios[case] = steps[reference]["step_s"] / figures["step_s"]
             figures["memory_share"] = figures["peak_mb"] / steps[reference]["peak_mb"]
             figures["loss_difference"] = abs(figures["loss"] - steps[reference]["loss"])
@@ -275,13 +367,14 @@ def compare(setup: Setup, cases: Iterable[str]) -> dict[str, Any]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", type=Path, help="also write the figures here")
-    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--only", nargs="+", choices=CASES + OTHER_CASES, default=CASES + OTHER_CASES)
+    parser.add_argument("--host", action="store_true", help="instead, count and time the host's part of a step on a GPU")
     parser.add_argument(
         "--scale", nargs="?", type=int, const=1_281_167, metavar="N", help="instead, time the phases that grow with N"
     )
     parser.add_argument("--device", default="auto")
     parser.add_argument(
-        "--precision", choices=("auto", "fp32", "bf16"), default="auto", help="of our steps; the plain ones are fp32"
+        "--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="of our steps; the plain ones are fp32"
     )
     parser.add_argument("--batch-size", type=int, default=128, help="SSR²'s; VLC's is twice this")
     parser.add_argument("--shape", choices=SHAPES, default="ViT-B/16", help="tiny only checks that the steps agree")
@@ -293,11 +386,14 @@ def main(argv: list[str] | None = None) -> None:
         hardware = (
             torch.cuda.get_device_name(backend.device)
             if backend.device.type == "cuda"
-            else f"{os.cpu_count()} {platform.machine()} cores"
+            else f"{cores()} {platform.machine()} cores"
         )
         result: dict[str, Any] = {"hardware": hardware, "precision": backend.precision, "torch": torch.__version__}
         print(", ".join(result.values()))
-        if args.scale:
+        if args.host:
+            result |= host.measure(setup.folder, args.batch_size, prompt_rows)
+            print("\n".join(f"{name} {value:.4g}" for name, value in result.items() if not isinstance(value, str)))
+        elif args.scale:
             for n, k in [(20_000, 100), (args.scale // 10, 1000), (args.scale, 1000)]:
                 result[str(n)] = apart(measure_scale, n, k)
                 print(
@@ -305,8 +401,8 @@ def main(argv: list[str] | None = None) -> None:
                     flush=True,
                 )
         else:
-            apart(prepare, setup, any(case.endswith(("cached", "joined")) for case in args.only))
-            result |= compare(setup, [case for case in CASES if case in args.only])
+            apart(prepare, setup, any(case.endswith(("cached", "joined", "epoch")) for case in args.only))
+            result |= compare(setup, [case for case in CASES + OTHER_CASES if case in args.only])
         if args.json:
             files.write_json(args.json, result)
 

@@ -1,6 +1,5 @@
 """Messages and progress bars. They go to standard error, from the first process alone."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +7,13 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+import hardware
 import parallel
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-WORKERS = min(16, os.cpu_count() or 1)
+WORKERS = hardware.workers()
 
 
 def say(message: str) -> None:

@@ -11,16 +11,20 @@ import difflib
 import functools
 import hashlib
 import heapq
+import http.client
 import io
 import json
 import math
 import os
 import random
 import re
+import shutil
 import sys
+import tarfile
 import threading
 import unicodedata
 import warnings
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -340,15 +344,42 @@ def missing(dataset: str, root: Path, file: str) -> MissingData:
     )
 
 
+def _merge(source: Path, root: Path) -> None:
+    for entry in source.iterdir():
+        target = root / entry.name
+        if entry.is_dir() and target.is_dir():
+            _merge(entry, target)
+        elif not entry.is_symlink():
+            entry.replace(target)
+
+
 def download(dataset: str, root: Path) -> None:
-    """Fetch one of the datasets that torchvision can."""
+    """Fetch one of the datasets that torchvision can.
+
+    It works in a scratch folder, because torchvision takes a cut-off archive or a half-unpacked folder for a whole one.
+    Archives that are in `root` already are tried first.
+    """
     from torchvision import datasets
 
-    spec = DATASETS[dataset]
-    try:
-        getattr(datasets, spec.download)(root, download=True)
-    except (OSError, RuntimeError) as error:
-        raise DataError(f"cannot download {dataset} ({error}); put {spec.layout} in --data-root {root} by hand") from error
+    spec, scratch = DATASETS[dataset], root / f".downloading-{dataset}"
+    archives = [*root.glob("*.t*gz"), *root.glob(f"{spec.layout.split('/')[0]}/*.t*gz")]
+    for reused in [archives, []] if archives else [[]]:
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            scratch.mkdir(parents=True)
+            for archive in reused:
+                link = scratch / archive.relative_to(root)
+                link.parent.mkdir(exist_ok=True)
+                link.symlink_to(archive.absolute())
+            getattr(datasets, spec.download)(scratch, download=True)
+            _merge(scratch, root)
+            return
+        except (OSError, RuntimeError, EOFError, tarfile.TarError, zlib.error, http.client.HTTPException) as error:
+            if not reused:
+                cure = f"give the same command again, or put {spec.layout} in --data-root {root} by hand"
+                raise DataError(f"cannot download {dataset} ({error}): {cure}") from error
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def draw_labelled(truth: np.ndarray, n_old: int, share: float = 0.5, seed: int = 0) -> np.ndarray:
@@ -457,6 +488,8 @@ def _prepare_pillow() -> list[str]:
     if Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_JPEG_PIXELS // 2)  # Pillow refuses twice this
     PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+    # Pillow's blocks of 16 MB would stay with each thread that once held a large image. Blocks of this size go back at once.
+    Image.core.set_block_size(max(Image.core.get_block_size(), 2**26))
     Image.init()
     return [name for name in Image.ID if name != "EPS"]
 
@@ -647,6 +680,29 @@ def content_hash(source: Source) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
+class Cut(NamedTuple):
+    """All that is random about a view."""
+
+    box: tuple[float, float, float, float]  # left, top, right and bottom, in the image's pixels
+    flip: bool
+    colour_changes: list[tuple[int, float]]  # in order: 0 for brightness, 1 for contrast or 2 for saturation, and its factor
+
+
+def draw_cut(image_size: tuple[int, int], rng: random.Random | None, jitter: float, squash: bool, crop: float) -> Cut:
+    """A square of the image, or with `squash` a part that has the image's own shape.
+
+    Without `rng`: the centre, `crop` of the short side long. With it: a random part 224/256 of that side long, a flip with
+    probability ½, and brightness, contrast and saturation each scaled by 1 ± `jitter`.
+    """
+    share = 224 / 256 if rng else crop
+    width, height = (share * (length if squash else min(image_size)) for length in image_size)
+    x = (image_size[0] - width) * (rng.random() if rng else 0.5)
+    y = (image_size[1] - height) * (rng.random() if rng else 0.5)
+    flip = bool(rng and rng.random() < 0.5)
+    changes = [(kind, rng.uniform(1 - jitter, 1 + jitter)) for kind in rng.sample(range(3), 3)] if rng and jitter else []
+    return Cut((x, y, x + width, y + height), flip, changes)
+
+
 def view(
     image: Image.Image,
     size: int,
@@ -656,28 +712,24 @@ def view(
     crop: float = 1.0,
     resample: int = Image.Resampling.BICUBIC,
 ) -> np.ndarray:
-    """8-bit pixels (size, size, 3) of a square of the image, or with `squash` of a part that has the image's own shape.
-
-    Without `rng`: the centre, `crop` of the short side long. With it: a random part 224/256 of that side long, a flip with
-    probability ½, and brightness, contrast and saturation each scaled by 1 ± `jitter`.
-    """
-    share = 224 / 256 if rng else crop
-    width, height = (share * (length if squash else min(image.size)) for length in image.size)
-    x = (image.width - width) * (rng.random() if rng else 0.5)
-    y = (image.height - height) * (rng.random() if rng else 0.5)
-    image = image.resize((size, size), resample, box=(x, y, x + width, y + height))
-    if rng and rng.random() < 0.5:
+    """8-bit pixels (size, size, 3) of what `draw_cut` draws."""
+    cut = draw_cut(image.size, rng, jitter, squash, crop)
+    image = image.resize((size, size), resample, box=cut.box)
+    if cut.flip:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    if rng and jitter:
-        for enhancer in rng.sample([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color], 3):
-            image = enhancer(image).enhance(rng.uniform(1 - jitter, 1 + jitter))
+    for kind, factor in cut.colour_changes:
+        enhancer = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)[kind]
+        image = enhancer(image).enhance(factor)
     return np.asarray(image)
 
 
-def seeded_view(source: Source, content: str, number: int, size: int, jitter: float = 0.0, **framing: Any) -> np.ndarray:
+def view_rng(content: str, number: int) -> random.Random | None:
     """View 0 is plain. Any other is drawn from the image's content hash and the view's number alone."""
-    rng = random.Random(f"{content}-{number}") if number else None
-    return view(load_image(source, 2 * size), size, rng, jitter, **framing)
+    return random.Random(f"{content}-{number}") if number else None
+
+
+def seeded_view(source: Source, content: str, number: int, size: int, jitter: float = 0.0, **framing: Any) -> np.ndarray:
+    return view(load_image(source, 2 * size), size, view_rng(content, number), jitter, **framing)
 
 
 def balanced_batches(labelled: torch.Tensor, batch_size: int, rng: np.random.Generator) -> Iterator[torch.Tensor]:

@@ -5,6 +5,7 @@ The hidden labels stop here. A method gets a `Job` without them, and only `resul
 
 import contextlib
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,14 +15,16 @@ import numpy as np
 import torch
 
 import data
+import hardware
 import parallel
 import photos
 import results
-from backend import Backend, DeviceError, Images
+from backend import Backend, Images
 from cache import digest
 from console import in_threads, say
 from data import DataError, MissingData, Split
 from encoders import WeightsError
+from hardware import DeviceError
 from rta import LexiconError, read_lexicon
 from run import Board, Run, RunError, as_stored, read_json
 from settings import Settings, parse
@@ -49,12 +52,13 @@ def load_dataset(s: Settings, train: bool = True) -> Split:
     def load() -> Split:
         return data.load_split(s.dataset, root, s.known_classes or None, train, old_classes, s.labelled_share, s.split_seed)
 
-    try:
-        return load()
-    except MissingData:
-        if not (train and data.DATASETS[s.dataset].download):
-            raise
-    parallel.on_first(lambda: data.download(s.dataset, root))
+    def is_whole() -> bool:
+        with contextlib.suppress(MissingData):
+            return all(os.path.exists(source) for source in load().sources if isinstance(source, str))
+        return False
+
+    if train and data.DATASETS[s.dataset].download and not parallel.on_first(is_whole):
+        parallel.on_first(lambda: data.download(s.dataset, root))
     return load()
 
 
@@ -89,7 +93,8 @@ def given_k(s: Settings, pool: Split) -> int | None:
 
 
 def _hashed(split: Split) -> Images:
-    return Images(split.sources, in_threads(data.content_hash, split.sources, "reading images"), torch.from_numpy(split.labels))
+    hashes = parallel.in_shares(lambda some: in_threads(data.content_hash, some, "reading images"), split.sources)
+    return Images(split.sources, hashes, torch.from_numpy(split.labels))
 
 
 def _data_hash(settings: Settings, pool: Split, distinct_sets: Sequence[Images]) -> str:
@@ -109,7 +114,8 @@ def _load(settings: Settings, backend: Backend) -> tuple[tuple[Split, Split, Spl
     if settings.dataset:
         split, skipped = load_dataset(settings), photos.Skipped()
     else:
-        split, skipped = photos.load(Path(settings.labelled), Path(settings.unlabelled), backend.cache_dir, settings.export)
+        folders = Path(settings.labelled), Path(settings.unlabelled)
+        split, skipped = parallel.on_first(lambda: photos.load(*folders, backend.cache_dir, settings.export))
     if split.labels.max() < 0:
         raise DataError("the split labels no image: give more --known-classes, or a larger --labelled-share")
     if split.labels.min() >= 0:
@@ -118,7 +124,10 @@ def _load(settings: Settings, backend: Backend) -> tuple[tuple[Split, Split, Spl
 
 
 def _train(job: Job, train: Callable[[Job], Outcome], pool: Split) -> Outcome:
-    say(f"{(pool.labels >= 0).sum():,} labelled and {(pool.labels < 0).sum():,} unlabelled images, on {job.backend.device}")
+    where = f"on {job.backend.device} in {job.backend.precision}"
+    if job.settings.device == "auto" and job.backend.device.type == "cpu":
+        where += f" ({hardware.why_no_gpu()})"
+    say(f"{(pool.labels >= 0).sum():,} labelled and {(pool.labels < 0).sum():,} unlabelled images, {where}")
     torch.manual_seed(job.settings.seed)
     if not job.settings.tensorboard or parallel.rank() > 0:
         return train(job)
@@ -142,6 +151,7 @@ def _run(settings: Settings, train: Callable[[Job], Outcome], stack: contextlib.
     script = Path(inspect.getfile(train)) if inspect.isfunction(train) else None
     run = Run(settings, script if script and script.is_file() else None)
     stack.callback(run.lock.release)
+    backend.precision = run.stored.get("precision", backend.precision)  # --precision auto may choose another here
     distinct = {id(split): split for split in sets}  # one set often serves as all three
     images = {key: _hashed(split) for key, split in distinct.items()}
     run.confirm("data", _data_hash(settings, pool, list(images.values())), "images, labels or text files")

@@ -175,8 +175,9 @@ def select_confident(logits: Tensor | Iterable[Tensor], per_class: int, temperat
             p, index = torch.cat([scores, p], 1), torch.cat([rows, index], 1)
         scores, best = p.topk(min(per_class, p.shape[1]), sorted=False)
         rows, n = index.gather(1, best), n + len(block)
-    classes = torch.arange(len(rows), device=rows.device)[:, None].expand_as(rows)
-    return rows.new_full((n,), -1).scatter_reduce(0, rows.flatten(), classes.flatten(), "amax")
+    named = rows.cpu()  # MPS cannot reduce integers before macOS 15
+    classes = torch.arange(len(named))[:, None].expand_as(named)
+    return torch.full((n,), -1).scatter_reduce(0, named.flatten(), classes.flatten(), "amax").to(rows.device)
 
 
 # Contrastive losses

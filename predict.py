@@ -33,7 +33,7 @@ def _check_out(out: Path, folder: Path, settings: dict[str, Any]) -> None:
         raise DataError(f"--out {out} must be a .csv file: give another name")
     if not out.exists() or not out.stat().st_size:
         return
-    read_by_the_run = [value for value in settings.values() if isinstance(value, str) and os.path.isabs(value)]
+    read_by_the_run = [Path(value) for value in settings.values() if isinstance(value, str) and os.path.isabs(value)]
     if any(os.path.exists(file) and out.samefile(file) for file in [folder / "predictions.csv", *read_by_the_run]):
         raise DataError(f"--out {out} is one of the run's own files, and would be overwritten: give another name")
     with out.open("rb") as stream:

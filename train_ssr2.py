@@ -244,9 +244,9 @@ def train(job: Job) -> Outcome:
         training.set_rates(optimizer, settings, epoch)
         pseudo_labels = recipe.pseudo_labels(epoch, embeddings_at)  # text teaches image from epoch 11; each the other from 16
         batches = training.draw_batches(settings, labels, epoch)
-        log = training.LossLog(optimizer, epoch, len(batches), job.run.board)
+        log = job.loss_log(optimizer, epoch, len(batches))
 
-        for batch, tokens in training.with_tokens(batches, views, epoch):
+        for batch, tokens in training.with_tokens(batches, views, epoch, prompts):
             z, logits = forward(backend, model, prompts, batch, tokens)
             taught = {modality: x[batch.images] for modality, x in pseudo_labels.items()}
             terms = loss_terms(settings, epoch, z, logits, labels[batch.images], taught, tower.logit_scale)

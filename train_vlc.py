@@ -7,6 +7,7 @@
 Defaults in [brackets] are the paper preset's; the method, dataset, preset and recipe change some (docs/training.md).
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import adaptive
 import baselines
@@ -58,11 +60,18 @@ class Model(nn.Module):
         if tail.read == "head":  # it gives h, and passes the other tokens on as they are
             h = tail(tokens)
             return h, self.image(h[:, None], frozen_tokens=tokens)
-        if tokens.is_cpu and len(tokens) > 8:  # a few images at a time stay in a CPU's caches
-            hs, vs = zip(*map(self, tokens.split(8)), strict=True)
-            return torch.cat(hs), torch.cat(vs)
+        if not tokens.is_cpu:
+            return self._from_all_tokens(tail, tokens)
+        # A few images at a time stay in a CPU's caches. In float32 their activations would fill 7 GB, and are computed again.
+        compute = functools.partial(self._from_all_tokens, tail)
+        if torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
+            compute = functools.partial(checkpoint, compute, use_reentrant=False)
+        hs, vs = zip(*map(compute, tokens.split(8)), strict=True)
+        return torch.cat(hs), torch.cat(vs)
+
+    def _from_all_tokens(self, tail: Tail, tokens: Tensor) -> tuple[Tensor, Tensor]:
         outputs = tail.all_tokens(tokens)
-        return outputs[:, 0], self.image(outputs)
+        return outputs[:, 0].clone(), self.image(outputs)  # a view would keep all the tokens in memory
 
 
 def forward(
@@ -122,7 +131,7 @@ def train(job: Job) -> Outcome:
         training.set_rates(optimizer, settings, epoch)
         batches = training.draw_batches(settings, labels, epoch)
         word_queries = words.queries(training.own_rows(batches))
-        log = training.LossLog(optimizer, epoch, len(batches), job.run.board)
+        log = job.loss_log(optimizer, epoch, len(batches))
 
         for (batch, tokens), queries in zip(training.with_tokens(batches, features.pool, epoch), word_queries, strict=True):
             v, t = forward(backend, model, batch, tokens, words.keys, queries)  # §3.2

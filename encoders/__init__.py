@@ -9,10 +9,11 @@
 from .blocks import Block, PoolingHead
 from .loading import ImageClassifier, is_clip, load_tower, load_towers
 from .pixels import CLIP_COLOURS, IMAGENET_COLOURS, Colours, Framing
-from .tower import Tail, Tower, Trunk, WeightsError, choose_precision, fingerprint
+from .tower import DTYPES, Tail, Tower, Trunk, WeightsError, choose_precision, fingerprint
 
 __all__ = [
     "CLIP_COLOURS",
+    "DTYPES",
     "IMAGENET_COLOURS",
     "Block",
     "Colours",

@@ -2,7 +2,7 @@
 
 import os
 
-from .openai_clip import split_image, split_text
+from .openai_clip import split_image, split_text, unpadded
 from .pixels import CLIP_COLOURS, RESAMPLING, Colours, Framing
 from .tower import Tower, WeightsError
 from .whole import Calling, frozen, split_if_equal
@@ -36,5 +36,5 @@ def load(name: str, own_preprocessing: bool) -> dict[str, Tower]:
     )
     return {
         "image": split_if_equal(whole_image, lambda: split_image(visual, colours, **facts)),
-        "text": split_if_equal(whole_text, lambda: split_text(getattr(model, "text", model), padded_ids)),
+        "text": split_if_equal(whole_text, lambda: split_text(getattr(model, "text", model), unpadded(padded_ids))),
     }

@@ -1,5 +1,6 @@
 """OpenAI's CLIP through clip-anytorch: a name such as "ViT-B/16", one of OpenAI's files, or a state dict."""
 
+import functools
 import hashlib
 import os
 import warnings
@@ -46,14 +47,35 @@ def split_image(visual: Any, colours: Colours, **facts: Any) -> Tower:
     return split(stem, _blocks(visual.transformer), visual.ln_post, visual.proj, "first", **facts)
 
 
-def split_text(model: Any, padded_ids: Callable[[list[str]], Tensor]) -> Tower:
+def split_text(model: Any, tokenize: Tokenize) -> Tower:
     stem = [_Stem(model.token_embedding, model.positional_embedding)]
-    return split(stem, _blocks(model.transformer), model.ln_final, model.text_projection, "last", tokenize=_unpadded(padded_ids))
+    return split(stem, _blocks(model.transformer), model.ln_final, model.text_projection, "last", tokenize=tokenize)
 
 
-def _unpadded(padded_ids: Callable[[list[str]], Tensor]) -> Tokenize:
+def unpadded(padded_ids: Callable[[list[str]], Tensor]) -> Tokenize:
     """The end token has the highest id."""
     return lambda texts: [row[: row.index(max(row)) + 1] for row in padded_ids(texts).tolist()]
+
+
+def _tokenizer(limit: int) -> Tokenize:
+    """`clip.tokenize` without the padding, and many times faster on plain text, whose words need no repair and recur."""
+    from clip.clip import _tokenizer as bpe
+
+    start, end = bpe.encoder["<|startoftext|>"], bpe.encoder["<|endoftext|>"]
+
+    @functools.lru_cache(2**17)
+    def encode_word(word: str) -> list[int]:
+        return [bpe.encoder[part] for piece in bpe.pat.findall(word) for part in bpe.bpe(piece).split(" ")]
+
+    def encode(text: str) -> list[int]:
+        if text.isascii() and text.isprintable() and "&" not in text:
+            ids = [token for word in text.lower().split() for token in encode_word(word)]
+        else:
+            ids = bpe.encode(text)
+        row = [start, *ids[: limit - 2], end]
+        return row[: row.index(end) + 1]
+
+    return lambda texts: [encode(text) for text in texts]
 
 
 def _is_official(file: str) -> bool:
@@ -81,7 +103,4 @@ def load(name: str, own_preprocessing: bool) -> dict[str, Tower]:
         image_tower = split_image(visual, colours, **facts)
     else:  # a ResNet
         image_tower = frozen([colours, visual], **facts)
-    return {
-        "image": image_tower,
-        "text": split_text(model, lambda texts: clip.tokenize(texts, model.context_length, truncate=True)),
-    }
+    return {"image": image_tower, "text": split_text(model, _tokenizer(model.context_length))}

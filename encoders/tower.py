@@ -12,6 +12,7 @@ from .blocks import Block, PoolingHead
 from .pixels import Framing
 
 Tokenize = Callable[[list[str]], list[list[int]]]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # of a trunk's matrices, by precision
 
 
 class WeightsError(ValueError):
@@ -19,9 +20,10 @@ class WeightsError(ValueError):
 
 
 def choose_precision(device: torch.device) -> str:
-    """bf16 where the hardware has it. Where it is only emulated it is several times slower than fp32."""
+    """bf16 where the hardware has it: emulated, it is several times slower than fp32. Older cards run the trunks in fp16."""
     if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+        with torch.cuda.device(device if device.index else -1):  # -1 leaves the current card
+            return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
@@ -48,18 +50,22 @@ class Trunk(nn.Module):
         self.centre = norm is None
         self.requires_grad_(False)
 
-    def use_bf16(self) -> None:
+    def use_dtype(self, dtype: torch.dtype) -> None:
         """Only the matrices: the residual stream and the layer norms stay in float32."""
         for layer in self.blocks.modules():
             if isinstance(layer, nn.Linear):
-                layer.bfloat16()
+                layer.to(dtype)
+
+    def use_bf16(self) -> None:
+        self.use_dtype(torch.bfloat16)
 
     @torch.no_grad()
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        """mask: (n, T), false on padding at the end, which a causal tower never reads anyway."""
         with torch.autocast(inputs.device.type, enabled=False):
             x = self.stem(inputs).contiguous()
             for block in self.blocks:
-                x = block(x, causal=self.causal)
+                x = block(x, None if self.causal else mask, self.causal)
             if self.norm:
                 x = self.norm(x)
         # In a pre-norm tower only layer norms read the residual stream, so a token's mean never matters.
@@ -79,7 +85,9 @@ class Tail(nn.Module):
         self, block: Block | PoolingHead | None, norm: nn.Module, projection: Tensor | None, read: str, skip: int = 0
     ) -> None:
         super().__init__()
-        self.block: Any = block and block.requires_grad_(True)
+        self.block: Any = block
+        if block:
+            block.requires_grad_(True)
         self.norm = norm.requires_grad_(False)
         self.read = read
         self.skip = skip
@@ -149,8 +157,7 @@ class Tower:
     notes: list[str] = field(default_factory=list)  # what its user should be told
 
     def to(self, device: torch.device, precision: str = "fp32") -> "Tower":
-        if precision == "bf16":
-            self.trunk.use_bf16()
+        self.trunk.use_dtype(DTYPES[precision])
         self.trunk.to(device)
         self.tail.to(device)
         return self

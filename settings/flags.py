@@ -13,6 +13,7 @@ from .presets import overrides, usual_recipe
 CACHE_DIR = "~/.cache/gcd"
 LOCAL = ("device", "cache_dir", "out", "export", "export_as", "name", "tensorboard")  # where a run happens, not what it is
 AS_RELEASED = {"preprocessing": "standard"}  # what runs did before a flag existed, where that is not the flag's default
+_PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 _SWITCH = ("auto", "on", "off")
 
 
@@ -40,7 +41,7 @@ class Settings:
     out: str = flag("", "the run's folder; by default runs/METHOD-DATASET-seedN")
     export: str = flag("", "a new folder in which to lay the result out as class folders")
     export_as: str = flag("link", "how --export places each photo", ("link", "copy"))
-    precision: str = flag("auto", "auto takes bf16 where the hardware has it", ("auto", "fp32", "bf16"))
+    precision: str = flag("auto", "auto takes bf16 where the hardware has it, and fp16 trunks on other cards", _PRECISIONS)
     curves: bool = flag(False, "keep each epoch's clusters and neighbours, to be scored when training is over")
 
     image_encoder: str = flag("ViT-B/16", "the name or folder of a model of transformers, timm or open_clip, or OpenAI's")

@@ -23,6 +23,14 @@ def test_our_steps_agree_with_the_plain_ones(device, tmp_path, monkeypatch):
         figures = result["steps"][case]  # what differs is the rounding of trunk tokens to 16 bits
         assert case in result and figures["loss_difference"] < 2e-3
         assert figures["gradient_difference"] < 5e-3 * figures["largest_gradient"]
+    assert result["steps"]["ssr2_epoch"]["images"] == 24 and result["steps"]["ssr2_trunks"]["new_prompts"] > 0
+
+
+def test_the_host_benchmark_counts_a_default_step(tmp_path):
+    bench.main(["--host", "--batch-size", "16", "--json", str(tmp_path / "host.json")])
+    result = json.loads((tmp_path / "host.json").read_text())
+    assert 1 <= result["text_trunk_calls"] <= 3 and result["synchronisations"] == 0 and 2 <= result["attention_shapes"] <= 16
+    assert result["new_prompts"] > 50 and {"main_thread_s", "host_core_s"} <= result.keys()
 
 
 @cuda

@@ -41,10 +41,10 @@ def trunk_rows(monkeypatch):
     """How many rows each pass through a trunk had, by kind."""
     rows, forward = {"image": [], "text": []}, encoders.Trunk.forward
 
-    def counting(self, inputs):
+    def counting(self, inputs, mask=None):
         if inputs.any():  # a black image only tells the tokens' shape
             rows["image" if inputs.ndim == 4 else "text"].append(len(inputs))
-        return forward(self, inputs)
+        return forward(self, inputs, mask)
 
     monkeypatch.setattr(encoders.Trunk, "forward", counting)
     return rows

@@ -9,9 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import hardware
 from cache import Store, digest
 from console import progress
 from encoders import Tower, fingerprint
+
+from .card import CardEncoder
 
 KEPT_BYTES = 2**31  # of trunk tokens in memory; prompts past this go through the trunk at each use
 
@@ -24,7 +27,7 @@ def sixteen_bits(precision: str) -> torch.dtype:
 class TextEncoder:
     """Embeds each distinct prompt once, at its own length, reusing the trunk's tokens for prompts that it was told to keep.
 
-    A padded tower is `slow` on a CPU. Given a `cache_dir`, its kept tokens go to disk too.
+    A padded tower is `slow` on a CPU. Given a `cache_dir`, its kept tokens go to disk too. On a card, `card` does the work.
     """
 
     def __init__(self, tower: Tower, precision: str, cache_dir: Path | None = None) -> None:
@@ -39,9 +42,11 @@ class TextEncoder:
         self.widened = self.slow and precision == "fp32"  # converting so many tokens at every step would take a tenth of it
         self.kept: dict[str, Tensor] = {}
         self.store = Store(cache_dir, "prompts", fingerprint(tower.trunk)) if cache_dir and self.slow else None
+        can_be_padded = tower.padded or tower.tail.block is not None  # a model that stays whole takes no mask
+        self.card = CardEncoder(tower, self.dtype) if self.device.type != "cpu" and can_be_padded else None
 
     def _to_device(self, values: object) -> Tensor:
-        return torch.as_tensor(values).to(self.device, non_blocking=self.device.type == "cuda")
+        return hardware.put(torch.as_tensor(values), self.device)
 
     def _tokens(self, texts: list[str], steady: bool) -> dict[str, Tensor]:
         """Trunk tokens (T, d). `steady` fixes each batch's shape, so that a prompt's rounding does not depend on the others."""
@@ -49,8 +54,6 @@ class TextEncoder:
         for text, ids in zip(texts, self.tokenize(texts) if texts else [], strict=True):
             by_length[len(ids)].append((text, ids))
         batch_tokens = 1024 if self.padded or not steady else 256
-        if self.device.type != "cpu":
-            batch_tokens *= 32
 
         tokens: dict[str, Tensor] = {}
         for length, group in by_length.items():
@@ -75,6 +78,9 @@ class TextEncoder:
                 self.kept[text] = self._hold(tokens)
 
     def keep(self, texts: Iterable[str]) -> None:
+        if self.card:
+            self.card.keep(texts, KEPT_BYTES)
+            return
         new = [text for text in dict.fromkeys(texts) if text not in self.kept]
         if self.store and new:
             self._read_kept(self.store, new)
@@ -101,6 +107,8 @@ class TextEncoder:
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
         """Embeddings (len(texts), dim), not normalised."""
+        if self.card:
+            return self.card.embed(self.card.plan(texts))
         distinct = list(dict.fromkeys(texts))
         fresh = self._tokens([text for text in distinct if text not in self.kept], steady=not torch.is_grad_enabled())
         buckets = defaultdict(list)  # of similar lengths, so that there is little padding

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import parallel
 import rta
 from cache import Views
 from console import say
@@ -29,7 +30,8 @@ def lexicon(backend: Backend, source: str, field: str = "lemma") -> list[str]:
     if source == "wordnet":
         return list(dict.fromkeys(rta.wordnet(field).values()))
     if source in rta.LEXICON_SHA256:
-        return rta.published_lexicon(source, backend.cache_dir / "published")
+        with parallel.first_goes_first():
+            return rta.published_lexicon(source, backend.cache_dir / "published")
     return rta.read_lexicon(Path(source))
 
 
@@ -51,7 +53,10 @@ def load_retriever(backend: Backend) -> Retriever:
     settings = backend.settings
     name = _retriever_name(settings)
     own_preprocessing = settings.preprocessing == "own"
-    retriever = Retriever(name, settings.text_encoder, backend.device, backend.precision, backend.cache_dir, own_preprocessing)
+    with parallel.first_goes_first():
+        retriever = Retriever(
+            name, settings.text_encoder, backend.device, backend.precision, backend.cache_dir, own_preprocessing
+        )
     backend.note_weights("retriever", retriever.image_key[0])
     return retriever
 
@@ -70,7 +75,7 @@ def plain_queries(backend: Backend, retriever: Retriever, images: Images) -> Ten
     """Unit queries (N, d). A retriever that is the backbone reads the backbone's cached tokens."""
     tower = retriever.image
     if tower and _shares_trunk(backend, retriever):
-        return F.normalize(backend.tokens(tower, images).embed(tower.tail), dim=1)
+        return F.normalize(backend.tokens(tower, images, resident=False).embed(tower.tail), dim=1)
     return query_views(backend, retriever, images).embed()
 
 

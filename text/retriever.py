@@ -15,7 +15,7 @@ from cache import Store, Views, digest
 from cluster import sample
 from console import progress, say
 from data import DECODING, Source
-from encoders import ImageClassifier, Tower, fingerprint, is_clip, load_tower, load_towers
+from encoders import DTYPES, ImageClassifier, Tower, fingerprint, is_clip, load_tower, load_towers
 
 from . import shortlist
 from .encoder import TextEncoder
@@ -52,7 +52,7 @@ class Retriever:
             self.size, self.framing = self.image.size, self.image.framing
         else:
             self.classifier = ImageClassifier(name, "--retriever", own_preprocessing).to(device)
-            self.classifier.model.to(torch.bfloat16 if precision == "bf16" else torch.float32, memory_format=torch.channels_last)
+            self.classifier.model.to(DTYPES[precision], memory_format=torch.channels_last)
             text = load_tower(text_encoder, "text", "--text-encoder")
             parts = [self.classifier]
             self.size, self.framing = self.classifier.size, self.classifier.framing

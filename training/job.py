@@ -1,5 +1,6 @@
 """What a method is given, and what it gives back."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,6 +18,8 @@ from settings import Settings, option
 from text import Vocabulary
 
 from .earlier import EarlierRun
+from .forecast import Forecast
+from .sgd import LossLog
 
 WATCHED = 10_000  # images that --curves follows
 
@@ -86,6 +89,13 @@ class Job:
         if done:
             say(f"going on after epoch {done}")
         return done
+
+    @functools.cached_property
+    def _forecast(self) -> Forecast:
+        return Forecast(self.settings, self.backend.device.type == "cpu")
+
+    def loss_log(self, optimizer: torch.optim.Optimizer, epoch: int, steps: int) -> LossLog:
+        return LossLog(optimizer, epoch, steps, self.run.board, self._forecast)
 
     def record(self, **values: Any) -> None:
         self.run.log.append(values)

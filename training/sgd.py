@@ -15,9 +15,12 @@ from console import progress
 from data import balanced_batches
 from run import Board, RunError
 from settings import Settings
+from text import Prompts
+
+from .forecast import Forecast
 
 CHECK_EVERY = 50  # steps; looking at a loss waits for the GPU, so it is done seldom
-_CURE = "lower --lr and --encoder-lr, and give another --out"
+_CURE = "lower --lr and --encoder-lr, or in fp16 give --precision fp32; and give another --out"
 
 
 class Batch(NamedTuple):
@@ -49,8 +52,10 @@ def own_rows(batches: list[Batch]) -> list[Tensor]:
     return [parallel.share(batch.rows) for batch in batches]
 
 
-def with_tokens(batches: list[Batch], views: Views, epoch: int) -> Iterable[tuple[Batch, Tensor]]:
-    """Each batch and the trunk tokens of this process's share of it, under a progress bar."""
+def with_tokens(batches: list[Batch], views: Views, epoch: int, prompts: Prompts | None = None) -> Iterable[tuple[Batch, Tensor]]:
+    """Each batch and the trunk tokens of this process's share of it, under a progress bar. `prompts` are told what is coming."""
+    if prompts:
+        prompts.expect((parallel.share(batch.images), parallel.share(batch.typos)) for batch in batches)
     return progress(zip(batches, views.stream(own_rows(batches)), strict=True), f"epoch {epoch + 1}", len(batches))
 
 
@@ -85,11 +90,19 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 class LossLog:
     """One epoch's loss terms. It stops the run if one is not finite, and hands each step's to the live curves."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, epoch: int, steps: int, board: Board | None = None) -> None:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        epoch: int,
+        steps: int,
+        board: Board | None = None,
+        forecast: Forecast | None = None,
+    ) -> None:
         self.optimizer = optimizer
         self.epoch = epoch
         self.steps = steps
         self.board = board or Board()
+        self.forecast = forecast
         self.started = time.perf_counter()
         self.names: list[str] = []
         self.history: list[Tensor] = []  # each step's values, still on the device
@@ -98,8 +111,12 @@ class LossLog:
     def add(self, terms: Mapping[str, Tensor]) -> None:
         self.names = list(terms)
         self.history.append(torch.stack([term.detach().float() for term in terms.values()]))
-        if len(self.history) % CHECK_EVERY == 0 or len(self.history) == self.steps:
+        done = len(self.history)
+        due = done % CHECK_EVERY == 0 or done == self.steps
+        if due:
             self._check()
+        if self.forecast:
+            self.forecast.step(self.epoch, done, self.steps, self.started, caught_up=due or self.history[-1].is_cpu)
 
     def _check(self) -> None:
         for values in torch.stack(self.history[self.checked :]).tolist():
