@@ -44,7 +44,7 @@ import train_vlc
 from backend import Backend, Images, choose_device
 from cache import Views, draw_views
 from encoders import Block, Tower
-from hardware import cores
+from hardware import cores, reuse_freed_memory
 from launch import one_line_errors
 from scripts import host, plain, scale
 from settings import Settings, defaults
@@ -274,6 +274,7 @@ def clock(device: torch.device) -> float:
 
 def measure_trunks(setup: Setup) -> dict[str, float]:
     """The frozen trunks alone, on the pixels and the new prompts of the fresh case's first step."""
+    reuse_freed_memory()
     backend, images, views, prompts, tower, _ = ssr2_parts(setup, "ssr2_trunks")
     batch, encoder = batch_of(setup), prompts.encoder
     cut = [data.seeded_view(images.sources[i], images.hashes[i], number, tower.size) for i, number in batch.rows.tolist()]
@@ -295,6 +296,7 @@ def measure_trunks(setup: Setup) -> dict[str, float]:
 
 def measure_epoch(setup: Setup) -> dict[str, float]:
     """The third epoch on the pool, cached: the evaluation that co-teaching needs, the steps, and the checkpoint."""
+    reuse_freed_memory()
     backend, images, views, prompts, tower, model = parts = ssr2_parts(setup, "ssr2_epoch")
     settings = replace(backend.s, views=1, typos=2, batch_size=setup.batch_size)
     optimizer = make_optimizer(settings, model)
@@ -313,6 +315,8 @@ def measure_epoch(setup: Setup) -> dict[str, float]:
 
 def measure(setup: Setup, case: str) -> tuple[dict[str, float], np.ndarray]:
     """Median seconds, and the first step's loss and gradient. A step of over ten seconds runs once; others are warmed up."""
+    if not case.endswith("plain"):
+        reuse_freed_memory()
     step = (plain_step if case.endswith("plain") else vlc_step if case.startswith("vlc") else ssr2_step)(setup, case)
     device, times = choose_device(setup.device), list[list[float]]()
     now = functools.partial(clock, device)

@@ -1,8 +1,10 @@
 """The machine: which device to use and why one cannot be, how many cores are ours, and moving tensors to a card."""
 
 import contextlib
+import ctypes
 import math
 import os
+import platform
 import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -78,6 +80,15 @@ def cores() -> int:
 def workers() -> int:
     """Threads for reading and decoding: this process's share of the cores, and at most 16."""
     return max(1, min(16, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands large blocks back to the system at once, so a CPU step would spend a seventh of its time on page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # the numbers of these two settings
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_threshold, 2**29)
 
 
 def thread_ahead(device: torch.device) -> ThreadPoolExecutor:

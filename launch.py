@@ -189,6 +189,7 @@ def _run(settings: Settings, train: Callable[[Job], Outcome], stack: contextlib.
 
 def main(script: str, train: Callable[[Job], Outcome], argv: Sequence[str] | None, description: str | None) -> None:
     settings = parse(script, argv, description)
+    hardware.reuse_freed_memory()
     with one_line_errors(), contextlib.ExitStack() as stack:
         _run(as_stored(settings), train, stack)
     parallel.stop()

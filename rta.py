@@ -281,7 +281,8 @@ def seeded_typo(text: str, number: int) -> str:
 
 def mean_words(queries: Tensor, keys: Tensor, k: int) -> Tensor:
     """The unit mean (n, d) of each query's k nearest keys, on the queries' device."""
-    return F.normalize(F.embedding_bag(nearest(queries, keys, k), keys), dim=1).to(queries.device)
+    means = F.embedding_bag(nearest(queries, keys, k).cpu(), keys.cpu())  # MPS lacks this op in all but the newest torch
+    return F.normalize(means, dim=1).to(queries.device)
 
 
 def swap_words(words: Tensor, swap: Tensor) -> Tensor:

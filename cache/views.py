@@ -235,7 +235,7 @@ class Views:
     @torch.no_grad()
     def embed(self, tail: Callable[[Tensor], Tensor] = lambda x: x, label: str = "embedding") -> Tensor:
         """tail(output) of every image's plain view: (N, ...) in float32 on the CPU."""
-        batches = self._rows(1).split(2 * self.chunk * parallel.size())
+        batches = self._rows(1).split((256 if self.on_card else 64) * parallel.size())
         result, start = torch.empty(0), 0
         for batch, values in zip(progress(batches, label), self.stream(map(parallel.share, batches)), strict=True):
             embedded = parallel.gather(tail(values).float(), len(batch))

@@ -79,15 +79,14 @@ class Tail(nn.Module):
     of a pooling "head". With no block, the trunk is a whole model and its one token is projected.
     """
 
+    block: Any
     offset: Tensor
 
     def __init__(
         self, block: Block | PoolingHead | None, norm: nn.Module, projection: Tensor | None, read: str, skip: int = 0
     ) -> None:
         super().__init__()
-        self.block: Any = block
-        if block:
-            block.requires_grad_(True)
+        self.block = block.requires_grad_(True) if block else None
         self.norm = norm.requires_grad_(False)
         self.read = read
         self.skip = skip

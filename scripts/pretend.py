@@ -109,6 +109,8 @@ class _Ops(TorchDispatchMode):
             raise RuntimeError(f"{name} mixes devices")
         if name.startswith("scatter_reduce") and self.device.kind == "mps" and not args[0].is_floating_point():
             raise RuntimeError("before macOS 15, MPS cannot scatter_reduce integers")
+        if name.startswith(("index_copy", "_embedding_bag")) and self.device.kind == "mps":
+            raise RuntimeError(f"the oldest torch that we allow has no {name} on MPS")
         if name in READ_BACK:
             self.device.wait(name)
         if name.startswith("_scaled_dot_product") and self.device.steps:
