@@ -17,5 +17,5 @@ lint: .venv/installed
 
 .venv/installed: requirements.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install -r requirements.txt hatchling hypothesis mypy open_clip_torch pytest ruff tensorboard
+	.venv/bin/pip install -r requirements.txt hatchling hypothesis mypy open_clip_torch playwright pytest ruff tensorboard
 	touch $@

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import discovery
 import parallel
 import rta
 from cache import Views
@@ -153,14 +154,38 @@ def choose(h: Tensor, labels: Tensor, k: int, seed: int, fixed: dict[str, bool])
     return use
 
 
+def fuse(z: dict[str, Tensor], trust: dict[str, float]) -> Tensor:
+    """The modalities' unit embeddings side by side, so that a cosine is theirs weighted by trust."""
+    return torch.cat([z[name] * math.sqrt(trust[name]) for name in z], 1)
+
+
 def teach(z: dict[str, Tensor], trust: dict[str, float], labels: Tensor, clusters: Tensor, k: int, use: Ingredients) -> Tensor:
     """The last epoch's `clusters` (N,), brought up to date on the modalities' unit embeddings, each weighted by its trust."""
-    fused = torch.cat([z[name] * math.sqrt(trust[name]) for name in z], 1)
+    fused = fuse(z, trust)
     return soft_kmeans(smooth(fused, k) if use.smooth else fused, labels, clusters, k, use.balance, iterations=5)[2]
 
 
 def _switches(settings: Settings, k_given: bool) -> dict[str, bool]:
     return fixed(settings.whiten, settings.smooth, settings.balance, k_given)
+
+
+def _ingredients(settings: Settings, fit: discovery.Fit) -> Ingredients:
+    expects_sizes = bool((fit.model.clusters.bias > 0).any())
+    return Ingredients(settings.whiten != "off", settings.smooth != "off", expects_sizes)
+
+
+def _first_clustering(job: Job, h: Tensor, labels: Tensor, k: int) -> tuple[Ingredients, Clustering]:
+    """The ingredients, and the clusters with their centres behind a whitening that can be folded into the projection."""
+    settings = job.settings
+    if not settings.discovers:
+        use = choose(h, job.pool.labels, k, settings.seed, _switches(settings, bool(job.k)))
+        return use, cluster(h, labels, k, use, settings.seed)
+    fit = job.discover(h, labels, k)
+    use, clusters = _ingredients(settings, fit), fit.answers.clusters
+    mean, matrix = whitening(h, labels) if use.whiten else (h.new_zeros(h.shape[1]), torch.eye(h.shape[1]))
+    z = F.normalize((h - mean) @ matrix, dim=1)
+    centres = F.normalize(class_means(z, clusters, k)[0] + 1e-3 * z[0], dim=1)  # so that an empty cluster has a direction
+    return use, Clustering(mean, matrix, centres, torch.zeros(k), clusters, z[:0])
 
 
 class Adaptive:
@@ -180,7 +205,7 @@ class Adaptive:
         self.held = hold_out(all_labels, settings.seed)
         self.labels = all_labels.masked_fill(self.held, -1)
         self.answers = all_labels[self.held]
-        self.use = parallel.on_first(lambda: choose(h, all_labels, k, settings.seed, _switches(settings, bool(job.k))))
+        self.use, start = parallel.on_first(lambda: _first_clustering(job, h, self.labels, k))
         self.summary: dict[str, Any] = {"ingredients": asdict(self.use)}  # for results.json
         self.figures: dict[str, float] = {}  # for the log
 
@@ -188,7 +213,6 @@ class Adaptive:
         if "classifiers.image" in loaded:
             clusters = torch.where(self.labels >= 0, self.labels, self._guess("image", F.normalize(h, dim=1)))
         else:
-            start = parallel.on_first(lambda: cluster(h, self.labels, k, self.use, settings.seed))
             tail.append(job.backend.put(start.mean), job.backend.put(start.matrix))  # the whitening joins the projection
             self.spread = max(0.0, 1 - len(h) * float(start.mean.norm() / h.norm()) ** 2)
             model.classifiers["image"].weight.copy_(start.centres)
@@ -231,6 +255,12 @@ class Adaptive:
         z = embeddings_at(epoch)
         return self.teach(z, self.trust(z))
 
+    def conclude(self, job: Job, z: dict[str, Tensor], trust: dict[str, float]) -> discovery.Fit | None:
+        """discover.py's clustering of the trained embeddings, with all labels."""
+        if not self.settings.discovers:
+            return None
+        return parallel.on_first(lambda: job.discover(fuse(z, trust), job.pool.labels, self.k))
+
 
 class AdaptiveSelection(Recipe):
     """In train_vlc.py: the frozen embedding competes with the trained epochs, and `cluster` replaces k-means."""
@@ -257,3 +287,27 @@ class AdaptiveSelection(Recipe):
     def cluster(self, v: Tensor, labels: Tensor, k: int, k_given: bool) -> tuple[Clustering, dict[str, Any]]:
         ingredients = choose(v, labels, k, self.settings.seed, _switches(self.settings, k_given))
         return cluster(v, labels, k, ingredients, self.settings.seed), {"ingredients": asdict(ingredients)}
+
+
+class DiscoverySelection(AdaptiveSelection):
+    """The same, ending with discover.py's estimate of K and its clustering."""
+
+    keeps_own_clusters = True
+    job: Job | None = None
+
+    def training_labels(self, job: Job, features: Features) -> Tensor:
+        self.job = job
+        return super().training_labels(job, features)
+
+    def _discover(self, v: Tensor, labels: Tensor, k: int | None) -> discovery.Fit:
+        if self.job:
+            return self.job.discover(v, labels, k)
+        return discovery.fit(v, labels, k, self.settings.seed)
+
+    def estimate(self, v: Tensor, labels: Tensor, validated: int) -> int:
+        return self._discover(v, labels, None).count.k
+
+    def cluster(self, v: Tensor, labels: Tensor, k: int, k_given: bool) -> tuple[Clustering, dict[str, Any]]:
+        fit = self._discover(v, labels, k)
+        clustering = Clustering.nearest_centre(fit.answers.clusters, class_means(v, fit.answers.clusters, k)[0])
+        return clustering, {"ingredients": asdict(_ingredients(self.settings, fit)), "fit": fit}

@@ -72,14 +72,7 @@ class Backend:
     def image_tower(self) -> Tower:
         name, size = self.settings.image_encoder, self.settings.image_size
         tower = self._tower("image", name)
-        if size:
-            if tower.patch and size % tower.patch:
-                raise WeightsError(f"--image-size {size} does not suit {name}: give a multiple of {tower.patch}")
-            if not tower.patch and size != tower.size:
-                raise WeightsError(f"--image-size {size} does not suit {name}: give {tower.size}")
-            tower.size = size
-            tower.framing = tower.framing._replace(crop=1.0)  # the model's margin belongs to its own size
-        return tower
+        return tower.resized(size, f"--image-size {size} does not suit {name}") if size else tower
 
     def text_encoder(self) -> TextEncoder:
         return TextEncoder(self._tower("text", self.settings.text_encoder), self.precision, self.cache_dir)

@@ -5,6 +5,7 @@ The hidden labels stop here. A method gets a `Job` without them, and only `resul
 
 import contextlib
 import inspect
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +28,7 @@ from encoders import WeightsError
 from hardware import DeviceError
 from rta import LexiconError, read_lexicon
 from run import Board, Run, RunError, as_stored, read_json
-from settings import Settings, parse
+from settings import Settings, default_folder, parse, restore
 from training import EarlierRun, Job, Outcome
 
 
@@ -92,16 +93,47 @@ def given_k(s: Settings, pool: Split) -> int | None:
     return k
 
 
-def _hashed(split: Split) -> Images:
-    hashes = parallel.in_shares(lambda some: in_threads(data.content_hash, some, "reading images"), split.sources)
+def _hashed(split: Split, collection: photos.Collection | None) -> Images:
+    if collection:
+        hashes = [collection.hashes[path] for path in split.paths]
+    else:
+        hashes = parallel.in_shares(lambda some: in_threads(data.content_hash, some, "reading images"), split.sources)
     return Images(split.sources, hashes, torch.from_numpy(split.labels))
 
 
 def _data_hash(settings: Settings, pool: Split, distinct_sets: Sequence[Images]) -> str:
-    text_files = (settings.vocabulary, settings.tags, settings.attributes, settings.captions)
+    text_files = ["" if settings.rules.renames else settings.vocabulary, settings.tags, settings.attributes, settings.captions]
     texts = [data.content_hash(name) for name in text_files if Path(name).is_absolute()]
     contents = [(images.hashes, images.labels.tolist()) for images in distinct_sets]
     return digest(contents, texts, pool.paths, pool.old_classes)
+
+
+def _free_folder(settings: Settings, data_hash: str) -> Settings:
+    """Without --out, each round on a collection gets its own folder: the default one, then the same with -2, -3…"""
+    if settings.out != default_folder(settings) or not (settings.previous or settings.script == "discover"):
+        return settings
+    for number in itertools.count(1):
+        candidate = replace(settings, out=settings.out + f"-{number}" * (number > 1))
+        file = Path(candidate.out) / "config.json"
+        if not file.exists():
+            break
+        stored = read_json(file)
+        if stored["data"] == data_hash and restore(stored["settings"]).identity() == settings.identity():
+            break
+    return candidate
+
+
+def _is_renamed(run: Run) -> bool:
+    """Whether a finished run is given another --vocabulary, for which its files are written again."""
+    vocabulary = run.settings.vocabulary
+    if not (run.finished and run.settings.rules.renames and vocabulary):
+        return False
+    result, predictions = read_json(run.folder / "results.json"), run.folder / "predictions.csv"
+    if result["vocabulary"] == data.content_hash(vocabulary):
+        return False
+    if predictions.exists() and data.content_hash(str(predictions)) != result["predictions"]:
+        raise RunError(f"{predictions} has been edited, and --vocabulary would overwrite it: move it elsewhere first")
+    return True
 
 
 def _dropped_names(settings: Settings, pool: Split) -> list[str]:
@@ -110,17 +142,17 @@ def _dropped_names(settings: Settings, pool: Split) -> list[str]:
     return [*pool.new_classes, *(pool.old_classes if settings.rules.drops_old_names else ())]
 
 
-def _load(settings: Settings, backend: Backend) -> tuple[tuple[Split, Split, Split], photos.Skipped]:
-    if settings.dataset:
-        split, skipped = load_dataset(settings), photos.Skipped()
-    else:
-        folders = Path(settings.labelled), Path(settings.unlabelled)
-        split, skipped = parallel.on_first(lambda: photos.load(*folders, backend.cache_dir, settings.export))
+def _load(settings: Settings, backend: Backend) -> tuple[tuple[Split, Split, Split], photos.Collection | None]:
+    collection = None
+    if not settings.dataset:
+        folders, all_loose = (Path(settings.labelled), Path(settings.unlabelled)), settings.script == "discover"
+        collection = parallel.on_first(lambda: photos.collect(*folders, backend.cache_dir, settings.export, all_loose))
+    split = collection.split if collection else load_dataset(settings)
     if split.labels.max() < 0:
         raise DataError("the split labels no image: give more --known-classes, or a larger --labelled-share")
     if split.labels.min() >= 0:
         raise DataError("the split leaves no image unlabelled: give fewer --known-classes, or a smaller --labelled-share")
-    return three_sets(settings, split), skipped
+    return three_sets(settings, split), collection
 
 
 def _train(job: Job, train: Callable[[Job], Outcome], pool: Split) -> Outcome:
@@ -141,24 +173,34 @@ def _run(settings: Settings, train: Callable[[Job], Outcome], stack: contextlib.
     if settings.tensorboard:
         Board.check_installed()
     backend = Backend(settings)
-    sets, skipped = _load(settings, backend)
+    if settings.vocabulary:
+        read_lexicon(Path(settings.vocabulary))  # a fault in it is told before the work
+    sets, collection = _load(settings, backend)
     pool, validation, scored = sets
     k = given_k(settings, pool)
     if settings.export:
         in_use = [Path(settings.out), backend.cache_dir]
         parallel.on_first(lambda: photos.check_export(Path(settings.export), scored, in_use))
 
+    distinct = {id(split): split for split in sets}  # one set often serves as all three
+    images = {key: _hashed(split, collection) for key, split in distinct.items()}
+    if collection:
+        data_hash = _data_hash(settings, collection.listed, [_hashed(collection.listed, collection)])
+    else:
+        data_hash = _data_hash(settings, pool, list(images.values()))
+    settings = parallel.on_first(lambda: _free_folder(settings, data_hash))
+
     script = Path(inspect.getfile(train)) if inspect.isfunction(train) else None
     run = Run(settings, script if script and script.is_file() else None)
     stack.callback(run.lock.release)
     backend.precision = run.stored.get("precision", backend.precision)  # --precision auto may choose another here
-    distinct = {id(split): split for split in sets}  # one set often serves as all three
-    images = {key: _hashed(split) for key, split in distinct.items()}
-    run.confirm("data", _data_hash(settings, pool, list(images.values())), "images, labels or text files")
+    run.confirm("data", data_hash, "images, labels or text files")
 
-    if run.finished:
+    if run.finished and not _is_renamed(run):
         say(f"{run.folder} is finished")
     else:
+        hashes = images[id(scored)].hashes
+        previous = results.Previous(Path(settings.previous), scored, hashes) if settings.previous else None
         job = Job(
             settings,
             backend,
@@ -170,18 +212,20 @@ def _run(settings: Settings, train: Callable[[Job], Outcome], stack: contextlib.
             n_old=len(pool.old_classes),
             dropped_names=_dropped_names(settings, pool),
             earlier=EarlierRun(Path(settings.init_from), pool.old_classes) if settings.init_from else None,
+            junk=torch.tensor(collection.are_junk()) if collection else None,
+            staying=previous.staying(k) if previous else None,
         )
         outcome = _train(job, train, pool)
-        n_labelled = int((pool.labels >= 0).sum())
-        if parallel.rank() == 0 and settings.inductive:
-            results.finish(run, scored, n_labelled, outcome, skipped, unscored=[pool, validation])
-        elif parallel.rank() == 0:
-            results.finish(run, scored, n_labelled, outcome, skipped)
+        if parallel.rank() == 0:
+            skipped, unscored = collection.skipped if collection else [], [pool, validation] if settings.inductive else []
+            context = results.Context(hashes, collection, previous)
+            results.finish(run, scored, int((pool.labels >= 0).sum()), outcome, skipped, unscored, context)
 
     if parallel.rank() == 0:
         print(results.summary(run.folder, read_json(run.folder / "results.json")))
         if settings.export:
-            photos.export(Path(settings.export), scored, run.folder / "predictions.csv", settings.export_as == "copy")
+            junk = collection.junk if collection else []
+            photos.export(Path(settings.export), scored, run.folder / "predictions.csv", settings.export_as == "copy", junk)
         if run.finished:
             run.check_finished()
     parallel.wait()

@@ -1,6 +1,6 @@
 """Sort new images into a finished run's classes.
 
-    python predict.py runs/ssr2-inbox-seed0 new_photos/ one_more.jpg --out new.csv
+    python predict.py runs/discover-inbox-seed0 new_photos/ one_more.jpg --out new.csv
 
 Of the run only its folder is needed. The pretrained encoders are loaded again by name.
 """
@@ -13,18 +13,20 @@ from typing import Any
 
 import torch
 
+import discovery
 import photos
 import train_ssr2
 import train_vlc
 from backend import Backend, Images
 from console import in_threads
 from data import DataError, content_hash
+from discovery import command
 from launch import one_line_errors
-from results import COLUMNS, write_predictions
-from run import CHECKPOINT, RETRAIN, RunError, load, read_json
+from results import COLUMNS, further_columns, write_predictions
+from run import CHECKPOINT, RETRAIN, RunError, cluster_names, cluster_numbers, load, read_json
 from settings import CACHE_DIR, option, restore
 
-ENCODERS = ("image_encoder", "text_encoder", "retriever")
+ENCODERS = ("image_encoder", "text_encoder", "retriever", "encoders")
 
 
 def _check_out(out: Path, folder: Path, settings: dict[str, Any]) -> None:
@@ -46,7 +48,7 @@ def _check_out(out: Path, folder: Path, settings: dict[str, Any]) -> None:
 def predict(folder: Path, inputs: Sequence[str], out: Path, **local: str) -> int:
     """Write the CSV and return its number of rows. `local` overrides the device, the cache or where an encoder is."""
     if not (folder / "results.json").exists():
-        raise RunError(f"{folder} is not a finished run: give the --out folder of a training command that has ended")
+        raise RunError(f"{folder} is not a finished run: give the --out folder of a command that has ended")
     if absent := [name for name in inputs if not os.path.exists(name)]:
         raise DataError(f"{absent[0]} does not exist: check the path")
     result = read_json(folder / "results.json")
@@ -61,9 +63,14 @@ def predict(folder: Path, inputs: Sequence[str], out: Path, **local: str) -> int
     backend = Backend(settings, keep=False)
     images = Images(paths, in_threads(content_hash, paths, "reading images"), torch.full((len(paths),), -1))
     backend.expected = result["weights"]
-    script = train_ssr2 if settings.script == "ssr2" else train_vlc
-    clusters, confidence = script.predict(backend, images, tensors, facts)
-    write_predictions(out, paths, clusters, confidence, result["names"], result["n_old"])
+    script: Any = {"ssr2": train_ssr2, "vlc": train_vlc, "discover": command}[settings.script]
+    names, further = cluster_names(result), []
+    if model := discovery.Model.stored(tensors):
+        answers = model.sort(script.clustered_embeddings(backend, images, tensors, facts))
+        clusters, confidence, further = answers.clusters, answers.confidence, further_columns(answers, paths, names)
+    else:
+        clusters, confidence = script.predict(backend, images, tensors, facts)
+    write_predictions(out, paths, clusters, confidence, names, result["n_old"], cluster_numbers(result), further)
     return len(paths)
 
 

@@ -21,7 +21,7 @@ import launch
 import losses
 import parallel
 import training
-from adaptive import Adaptive
+from adaptive import Adaptive, fuse
 from backend import Backend, Images
 from cache import Views
 from cluster import BLOCK, TEMPERATURE, kmeans
@@ -204,6 +204,9 @@ class CoTeaching:
     def trust(self, z: Modal) -> dict[str, float]:
         return dict.fromkeys(z, 1 / len(z))
 
+    def conclude(self, job: Job, z: Modal, trust: dict[str, float]) -> None:
+        """The classifiers' vote is final."""
+
 
 def make_recipe(job: Job, model: Model, k: int, views: Views, prompts: Prompts | None, loaded: set[str]) -> CoTeaching | Adaptive:
     """The one place where the recipe is chosen. `loaded` names the layers that came from --init-from."""
@@ -264,15 +267,19 @@ def train(job: Job) -> Outcome:
     z = embeddings_at(settings.epochs)
     trust = recipe.trust(z)
     clusters, confidence = model.predict(settings, z, trust)
+    answers, stored = None, {}
+    if fit := recipe.conclude(job, z, trust):  # the adaptive recipe clusters once more
+        answers, stored = fit.answers, fit.model.tensors()
+        clusters, confidence = answers.clusters, answers.confidence
 
-    job.run.checkpoint(settings.epochs, model, optimizer, k=k, trust=trust, lexicons=lexicons)
+    job.run.checkpoint(settings.epochs, model, optimizer, stored, k=k, trust=trust, lexicons=lexicons)
     baseline = parallel.on_first(lambda: kmeans(frozen["image"], k, job.pool.labels, settings.seed)[0])
     summary |= recipe.summary | recipe.figures | {"trust": trust}
-    return Outcome(k, clusters, confidence, baseline, z, frozen, vocabulary, summary)
+    return Outcome(k, clusters, confidence, baseline, z, frozen, vocabulary, summary, answers=answers)
 
 
-def predict(backend: Backend, images: Images, tensors: Modal, facts: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """The clusters and confidences of new images, from the tensors and the other facts of a finished run's checkpoint."""
+def _restored(backend: Backend, images: Images, tensors: Modal, facts: dict[str, Any]) -> tuple[Model, Modal]:
+    """A finished run's model, from the tensors and the other facts of its checkpoint, and its embeddings of new images."""
     tower, encoder, tails = load_model_parts(backend)
     model = Model(backend.settings, tails, facts["k"])
     model.teacher = tensors["model.teacher"]
@@ -284,7 +291,18 @@ def predict(backend: Backend, images: Images, tensors: Modal, facts: dict[str, A
         z = {"image": z_image, "text": prompts.embed()}
     else:
         z = embed(tower.tail, backend.tokens(tower, images), None)
+    return model, z
+
+
+def predict(backend: Backend, images: Images, tensors: Modal, facts: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The clusters and confidences of new images, by the classifiers' vote."""
+    model, z = _restored(backend, images, tensors, facts)
     return model.predict(backend.settings, z, facts["trust"])
+
+
+def clustered_embeddings(backend: Backend, images: Images, tensors: Modal, facts: dict[str, Any]) -> Tensor:
+    """What the adaptive recipe clusters, of new images."""
+    return fuse(_restored(backend, images, tensors, facts)[1], facts["trust"])
 
 
 def main(argv: Sequence[str] | None = None) -> None:

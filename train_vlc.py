@@ -106,7 +106,7 @@ def loss_terms(s: Settings, v: Tensor, t: Tensor, labels: Tensor, scale: float =
 def make_recipe(settings: Settings) -> Recipe:
     """The one place where the recipe is chosen."""
     if settings.recipe == "adaptive":
-        return adaptive.AdaptiveSelection(settings)
+        return adaptive.DiscoverySelection(settings) if settings.discovers else adaptive.AdaptiveSelection(settings)
     return baselines.RECIPES.get(settings.method, Recipe)(settings)
 
 
@@ -150,13 +150,17 @@ def train(job: Job) -> Outcome:
     return selection.outcome()  # k-means on the best epoch's v
 
 
-def predict(backend: Backend, images: Images, tensors: dict[str, Tensor], facts: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """The clusters and confidences of new images, from the tensors and the other facts of a finished run's checkpoint."""
+def clustered_embeddings(backend: Backend, images: Images, tensors: dict[str, Tensor], facts: dict[str, Any]) -> Tensor:
+    """New images' v, from the tensors and the other facts of a finished run's checkpoint."""
     tower = backend.image_tower()
     model = Model(backend.settings, tower.tail, facts["word_dim"]).to(backend.device)
     model.load_state_dict(section(tensors, "model.best"))
-    v = backend.tokens(tower, images).embed(lambda tokens: model(tokens)[1])
-    return Clustering(**section(tensors, "rule")).place(v)
+    return backend.tokens(tower, images).embed(lambda tokens: model(tokens)[1])
+
+
+def predict(backend: Backend, images: Images, tensors: dict[str, Tensor], facts: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Their clusters and confidences, by the nearest centre."""
+    return Clustering(**section(tensors, "rule")).place(clustered_embeddings(backend, images, tensors, facts))
 
 
 def best_record(s: Settings, log: list[dict[str, Any]]) -> dict[str, Any]:

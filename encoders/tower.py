@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -154,6 +154,14 @@ class Tower:
     framing: Framing = field(default_factory=Framing)  # how an image tower's photos are made square
     padded: bool = False  # whether a text tower needs every text at full length, which makes it slow
     notes: list[str] = field(default_factory=list)  # what its user should be told
+
+    def resized(self, size: int, asked: str) -> "Tower":
+        """The same tower for images of another size. `asked` words the flag that asks for it."""
+        if self.patch and size % self.patch:
+            raise WeightsError(f"{asked}: give a multiple of {self.patch}")
+        if not self.patch and size != self.size:
+            raise WeightsError(f"{asked}: give {self.size}")
+        return replace(self, size=size, framing=self.framing._replace(crop=1.0))  # the model's margin belongs to its own size
 
     def to(self, device: torch.device, precision: str = "fp32") -> "Tower":
         self.trunk.use_dtype(DTYPES[precision])

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import files
 from cache import digest
-from console import say
+from console import in_threads, say
 from data import DataError, Split, content_hash
 from rta import clean
 
-from .labels import read_labels
+from .labels import JUNK, read_labels
 
 MARKER = ".gcd-export"  # holds hashes of the predictions that a folder was laid out from
 
@@ -75,8 +75,11 @@ def _lay_out(folder: Path, rows: list[tuple[str, str]], copy: bool) -> int:
     return len(classes)
 
 
-def export(folder: Path, split: Split, predictions: Path, copy: bool) -> None:
-    """A folder for each class, with the labelled photos too, so that it can be corrected and given as --labelled."""
+def export(folder: Path, split: Split, predictions: Path, copy: bool, junk: Iterable[str] = ()) -> None:
+    """A folder for each class, with the labelled photos too, so that it can be corrected and given as --labelled.
+
+    Each photo is there once, by its label if it has one. A dataset keeps its duplicates.
+    """
     names = read_labels(predictions)
     marks = [content_hash(str(predictions)), digest(sorted(names.items()))]  # the second outlasts saving from a spreadsheet
     if (folder / MARKER).exists():  # it may hold corrections by now
@@ -92,7 +95,12 @@ def export(folder: Path, split: Split, predictions: Path, copy: bool) -> None:
     unnamed = int((split.labels < 0).sum()) - len(names)
     if unnamed > 0:
         say(f"{unnamed:,} photos have no name in {predictions}, and are left out of the export")
+    rows += [(path, JUNK) for path in junk]
     rows += names.items()
+    if split.truth is None:
+        hashes = in_threads(content_hash, [path for path, _ in rows], "reading images")
+        first: dict[str, tuple[str, str]] = {}
+        rows = [row for content, row in zip(hashes, rows, strict=True) if first.setdefault(content, row) is row]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
         draft = Path(scratch) / "draft"

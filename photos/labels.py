@@ -6,12 +6,16 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import files
 from console import say
 from data import IMAGE_SUFFIXES, UNREAD_SUFFIXES, DataError, suffix
 from rta import LOOKED_AT, LexiconError, Row, clean, heading, read_table
 
+Key = TypeVar("Key")
+
+JUNK = "(junk)"  # as a label, or a class folder's name, it marks photos that belong to no class
 _SURE = ("label", "class")  # headings that settle which column is the label
 _LIKELY = ("name", "species", "category", "tag", "breed", "type", "kind")
 
@@ -36,7 +40,7 @@ def _is_utf8(text: str) -> bool:
     return not re.search("[\udc80-\udcff]", text)
 
 
-def one_spelling(labels: dict[str, str]) -> dict[str, str]:
+def one_spelling(labels: dict[Key, str]) -> dict[Key, str]:
     """Labels that differ only in letter case are one class, under its commonest spelling."""
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for label in sorted(labels.values()):
@@ -104,8 +108,8 @@ def _label_column(file: Path, header: list[str], rows: list[Row], path_column: i
     return candidates[0]
 
 
-def read_labels(file: Path) -> dict[str, str]:
-    """Each path's label. Paths may be relative to the file. Only a file of more than two columns needs a header."""
+def read_rows(file: Path) -> list[tuple[int, str, str]]:
+    """Each row's number, path and label. Paths may be relative to the file. Only more than two columns need a header."""
     try:
         table = list(read_table(file, fits=_names_a_photo, errors="surrogateescape"))  # a file's name need not be UTF-8
     except LexiconError as error:
@@ -123,7 +127,7 @@ def read_labels(file: Path) -> dict[str, str]:
     find = _finder(file.parent)
     path_column = _path_column(rows, find)
     label_column = _label_column(file, header, rows, path_column)
-    labels: dict[str, str] = {}
+    paths, labels = {}, {}
     for number, cells in rows:
         written, label = _cell(cells, path_column), _cell(cells, label_column)
         if not (written and label):
@@ -133,6 +137,14 @@ def read_labels(file: Path) -> dict[str, str]:
             raise DataError(f"{file}, row {number}: the label runs on into the next rows; close its quote")
         if not (_is_utf8(written) or os.path.lexists(path)) or not (_is_utf8(label) or "cluster" in header):
             raise DataError(f"{file}, row {number} is not UTF-8 text: save the file as CSV UTF-8")
-        if _key(labels.setdefault(path, clean(label))) != _key(label):
+        paths[number], labels[number] = path, clean(label)
+    return [(number, paths[number], label) for number, label in one_spelling(labels).items()]
+
+
+def read_labels(file: Path) -> dict[str, str]:
+    """Each path's one label."""
+    labels: dict[str, str] = {}
+    for number, path, label in read_rows(file):
+        if labels.setdefault(path, label) != label:
             raise DataError(f"{file}, row {number}: {path} is also labelled {labels[path]!r}; keep one label")
-    return one_spelling(labels)
+    return labels

@@ -3,7 +3,19 @@
 from .board import Board
 from .folder import Run, as_stored
 from .source import commit
-from .storage import CHECKPOINT, FORMAT, RETRAIN, RunError, load, prefixed, read_json, save, section
+from .storage import (
+    CHECKPOINT,
+    FORMAT,
+    RETRAIN,
+    RunError,
+    cluster_names,
+    cluster_numbers,
+    load,
+    prefixed,
+    read_json,
+    save,
+    section,
+)
 
 __all__ = [
     "CHECKPOINT",
@@ -13,6 +25,8 @@ __all__ = [
     "Run",
     "RunError",
     "as_stored",
+    "cluster_names",
+    "cluster_numbers",
     "commit",
     "load",
     "prefixed",

@@ -28,6 +28,8 @@ _OURS = (
     "skipped.csv",
     "sample.safetensors",
     "embeddings.npz",
+    "label_next.csv",
+    "conflicts.csv",
 )
 
 
@@ -65,7 +67,7 @@ class Run:
             "settings": s.identity(),
             "changes": s.changes(),
             "commit": commit(),
-            "code": source_hash(script or ROOT / f"train_{s.script}.py"),
+            "code": source_hash(script or ROOT / ("discover.py" if s.script == "discover" else f"train_{s.script}.py")),
         }
         if self.stored:
             self._check_settings()
@@ -92,7 +94,7 @@ class Run:
         before = restore(self.stored["settings"]).identity()
         for name in ("method", "preset", "recipe", *before):  # those three explain most other differences
             now = getattr(self.settings, name)
-            if before[name] != now:
+            if before.get(name, now) != now:
                 raise RunError(f"{self.folder} holds a run with {option(name)} {before[name]!r}, not {now!r}: give another --out")
 
     def _check_code(self) -> None:
@@ -118,10 +120,13 @@ class Run:
         else:
             warn(f"{self.folder} has no {CHECKPOINT}, which predict.py needs: {RETRAIN}")
 
-    def resume(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
-        """Claim the folder, load its checkpoint if it has one, and return the number of epochs done."""
+    def claim(self) -> None:
         if self.config != self.stored and parallel.rank() == 0:
             files.write_json(self.folder / "config.json", self.config)
+
+    def resume(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
+        """Claim the folder, load its checkpoint if it has one, and return the number of epochs done."""
+        self.claim()
         file = self.folder / CHECKPOINT
         found = parallel.on_first(lambda: file.exists() and load(file, "delete it to start this run again"))
         if not found:

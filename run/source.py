@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 # The flags' values are recorded anyway, and the report changes no score.
-NOT_HASHED = ("settings/flags.py", "settings/presets.py", "settings/parsing.py", "settings/idle.py", "report.py")
+NOT_HASHED = ("settings/flags.py", "settings/presets.py", "settings/parsing.py", "settings/idle.py", "report")
 
 
 def commit() -> str | None:
@@ -61,6 +61,6 @@ class _Essence(ast.NodeTransformer):
 def source_hash(script: Path) -> str:
     """A hash of the code that a script runs. Comments, docstrings and layout do not count."""
     passed_over = [ROOT / name for name in NOT_HASHED]
-    files = [file for file in reachable(ROOT, [script]) if file not in passed_over]
+    files = [file for file in reachable(ROOT, [script]) if not any(map(file.is_relative_to, passed_over))]
     sources = sorted(ast.unparse(_Essence().visit(ast.parse(file.read_bytes()))) for file in files)
     return hashlib.sha256(repr(sources).encode()).hexdigest()[:8]

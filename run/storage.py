@@ -62,6 +62,15 @@ def read_json(file: Path) -> dict[str, Any]:
         raise RunError(f"{file} is damaged or is not a run's: restore it, or train into another --out") from error
 
 
+def cluster_numbers(result: Mapping[str, Any]) -> list[int]:
+    """What a finished run's files call its clusters, known ones first. Only --previous makes them other than 0, 1, 2…"""
+    return list(result.get("numbers", range(len(result["names"]))))
+
+
+def cluster_names(result: Mapping[str, Any]) -> list[str]:
+    return [result["names"][number] for number in cluster_numbers(result)]
+
+
 def section(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(f"{prefix}."): tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}
 

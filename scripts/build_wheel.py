@@ -2,6 +2,7 @@
 
 import ast
 import runpy
+import shutil
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -11,7 +12,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 PACKAGE = "ssr2_vlc"
-SCRIPTS = ("train_ssr2.py", "train_vlc.py", "predict.py", "eval.py", "figures.py")  # the wheel holds these and what they import
+# The wheel holds these and what they import.
+SCRIPTS = ("train_ssr2.py", "train_vlc.py", "discover.py", "predict.py", "eval.py", "figures.py")
 
 
 def _relative(node: ast.Import | ast.ImportFrom, siblings: Collection[str], depth: int) -> str:
@@ -62,6 +64,8 @@ class RelativeImports(BuildHookInterface):
         for module in modules:
             (package / module).parent.mkdir(parents=True, exist_ok=True)
             (package / module).write_bytes(with_relative_imports((root / module).read_bytes(), siblings, len(module.parts)))
+        for file in (root / "report").glob("page.*"):
+            shutil.copy(file, package / "report")
         (package / "__init__.py").touch()
         build_data["force_include"] |= {str(package): PACKAGE, str(root / "assets"): f"{PACKAGE}/assets"}
 

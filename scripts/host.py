@@ -157,7 +157,12 @@ def _main_thread(loop: _Loop) -> float:
 def measure(folder: Path, batch_size: int, prompt_rows: PromptRows) -> dict[str, float]:
     _narrow_clip(folder / "narrow.pt")
     files = {name: str(folder / "narrow.pt") for name in ("image_encoder", "text_encoder")}
-    chosen: dict[str, Any] = files | {"batch_size": batch_size, "device": "cpu", "precision": "fp32", "cache_dir": str(folder / "cache")}
+    chosen: dict[str, Any] = files | {
+        "batch_size": batch_size,
+        "device": "cpu",
+        "precision": "fp32",
+        "cache_dir": str(folder / "cache"),
+    }
     settings = Settings(**defaults("ssr2", "cub", "paper") | chosen)
     images, rows = _photos(folder, STEPS * batch_size), prompt_rows(STEPS * batch_size)
     figures = _counts(settings, images, rows)

@@ -2,6 +2,20 @@
 
 from .flags import AS_RELEASED, CACHE_DIR, LOCAL, Settings, defaults, flag, option, restore
 from .methods import METHODS
-from .parsing import parse
+from .parsing import default_folder, parse
+from .presets import ENCODERS
 
-__all__ = ["AS_RELEASED", "CACHE_DIR", "LOCAL", "METHODS", "Settings", "defaults", "flag", "option", "parse", "restore"]
+__all__ = [
+    "AS_RELEASED",
+    "CACHE_DIR",
+    "ENCODERS",
+    "LOCAL",
+    "METHODS",
+    "Settings",
+    "default_folder",
+    "defaults",
+    "flag",
+    "option",
+    "parse",
+    "restore",
+]

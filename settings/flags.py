@@ -12,7 +12,11 @@ from .presets import overrides, usual_recipe
 
 CACHE_DIR = "~/.cache/gcd"
 LOCAL = ("device", "cache_dir", "out", "export", "export_as", "name", "tensorboard")  # where a run happens, not what it is
-AS_RELEASED = {"preprocessing": "standard"}  # what runs did before a flag existed, where that is not the flag's default
+# What runs did before a flag existed, where that is not the flag's default.
+AS_RELEASED = {"preprocessing": "standard", "clustering": "kmeans"}
+# The training scripts' flags that discover.py has too.
+_OF_DISCOVER = """dataset data_root known_classes labelled unlabelled method num_classes seed device cache_dir out export
+export_as precision retriever vocabulary old_classes labelled_share split_seed name previous"""
 _PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 _SWITCH = ("auto", "on", "off")
 
@@ -99,6 +103,9 @@ class Settings:
     init_from: str = flag("", "a finished run, whose trained layers this one starts from")
     name: str = flag("", "labels the run's row in tables, and stands for METHOD in its default folder")
     tensorboard: bool = flag(False, "write live curves to the run's folder; needs pip install tensorboard")
+    clustering: str = flag("discovery", "adaptive: discover.py's, or k-means and --k-rule", ("discovery", "kmeans"))
+    previous: str = flag("", "a finished run on the same collection, whose classes keep their names and numbers")
+    encoders: str = flag("best", "best, fast, or models' names or folders with commas between them", script="discover")
 
     @property
     def rules(self) -> Method:
@@ -118,6 +125,11 @@ class Settings:
         return self.recipe == "adaptive"
 
     @property
+    def discovers(self) -> bool:
+        """Whether the clustering, the estimate of K and the further columns are discover.py's."""
+        return self.script == "discover" or (self.starts_clustered and self.clustering == "discovery")
+
+    @property
     def residual_attention(self) -> bool:
         return self.starts_clustered if self.residual == "auto" else self.residual == "on"
 
@@ -127,18 +139,20 @@ class Settings:
 
     def identity(self) -> dict[str, Any]:
         """The settings that make this run what it is."""
-        return {
-            f.name: getattr(self, f.name)
-            for f in fields(self)
-            if f.name not in LOCAL and f.metadata["script"] in ("", self.script)
-        }
+        local = (*LOCAL, "vocabulary") if self.rules.renames else LOCAL
+        return {name: getattr(self, name) for name in flags_of(self.script) if name not in local}
 
     def changes(self) -> dict[str, Any]:
         """Those of them that a command line has to give, apart from the method, the data and the seed."""
         plain = defaults(self.method, self.dataset, self.preset, self.recipe, self.representation)
         plain |= {"preset": "paper", "recipe": usual_recipe(self.method, self.dataset, self.preset)}
-        apart = ("seed", "data_root", "labelled", "unlabelled")
+        apart = ["seed", "data_root", "labelled", "unlabelled", *["clustering"] * (not self.starts_clustered)]
         return {name: value for name, value in self.identity().items() if value != plain[name] and name not in apart}
+
+
+def flags_of(script: str) -> list[str]:
+    shared = _OF_DISCOVER.split() if script == "discover" else [f.name for f in fields(Settings)]
+    return [f.name for f in fields(Settings) if f.metadata["script"] == script or (not f.metadata["script"] and f.name in shared)]
 
 
 def defaults(method: str, dataset: str, preset: str, recipe: str = "", representation: str = "") -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Method(NamedTuple):
-    script: str  # "ssr2" or "vlc": which of the two scripts runs it
+    script: str  # "ssr2", "vlc" or "discover": which script runs it
     has_text: bool = False
     trains: bool = True
     uses_labels: bool = True  # in its clustering
@@ -16,6 +16,7 @@ class Method(NamedTuple):
     contrastive_weight: float | None = None  # the labelled term's share of a contrastive loss; None: --supervised-weight
     validates: bool = False  # on the test split, for K and the best epoch
     drops_old_names: bool = False  # --drop-class-names takes out the old classes' names too
+    renames: bool = False  # a new --vocabulary renames a finished run's classes
 
 
 _IN_VLC_SCRIPT = Method("vlc", validates=True, drops_old_names=True)
@@ -28,5 +29,6 @@ RULES = {
     "kmeans": _IN_VLC_SCRIPT._replace(trains=False, uses_labels=False),
     "sskmeans": _IN_VLC_SCRIPT._replace(trains=False),
     "ward": _IN_VLC_SCRIPT._replace(trains=False, uses_labels=False),
+    "discover": Method("discover", trains=False, renames=True),
 }
 METHODS = {script: tuple(name for name, rules in RULES.items() if rules.script == script) for script in ("ssr2", "vlc")}

@@ -11,11 +11,13 @@ from typing import Any, NoReturn
 from console import warn
 from rta import LEXICON_SHA256
 
-from .flags import Settings, complete, defaults, option
+from .flags import Settings, complete, defaults, flags_of, option
 from .idle import idle_flags
 from .methods import METHODS, RULES
+from .presets import ENCODERS
 
-_PATHS = ("data_root", "labelled", "unlabelled", "vocabulary", "cache_dir", "export", "out", "old_classes", "init_from")
+_PATHS = ["data_root", "labelled", "unlabelled", "vocabulary", "cache_dir", "export", "out", "old_classes"]
+_PATHS += ["init_from", "previous"]
 _TEXTS = ("tags", "attributes", "captions")
 _MODELS = ("image_encoder", "text_encoder", "retriever")
 
@@ -31,7 +33,7 @@ def _parser(script: str, description: str | None) -> _Parser:
     )
     shown = defaults(script, "folder", "paper")
     for f in fields(Settings):
-        if f.metadata["script"] not in ("", script):
+        if f.name not in flags_of(script) or (f.name == "method" and script not in METHODS):
             continue
         text = f.metadata["help"]
         if shown[f.name] != "" and f.name != "dataset":
@@ -75,6 +77,10 @@ def _problem(settings: Settings, given: Sequence[str]) -> str:
         return "--name is part of a folder's name: give one without a slash"
     if settings.init_from == settings.out:
         return "--init-from is this run's own folder: give another --out or a --name"
+    if settings.previous and not os.path.isfile(os.path.join(settings.previous, "results.json")):
+        return f"--previous {settings.previous} is not a finished run: give the folder that holds its results.json"
+    if settings.previous == settings.out and settings.out != default_folder(settings):
+        return "--previous is this run's own folder: give another --out"
 
     method = f"--method {settings.method}"
     if not settings.retriever and (settings.has_text or settings.vocabulary):
@@ -90,11 +96,16 @@ def _problem(settings: Settings, given: Sequence[str]) -> str:
     return ""
 
 
-def _default_folder(values: dict[str, Any]) -> str:
-    data = values["dataset"] or Path(values["unlabelled"]).name
+def default_folder(settings: Settings) -> str:
+    data = settings.dataset or Path(settings.unlabelled).name
     if data == "folder":
-        data = Path(values["data_root"]).name
-    return os.path.abspath(f"runs/{values['name'] or values['method']}-{data}-seed{values['seed']}")
+        data = Path(settings.data_root).name
+    return os.path.abspath(f"runs/{settings.name or settings.method}-{data}-seed{settings.seed}")
+
+
+def _absolute_model(name: str) -> str:
+    is_local = name not in ENCODERS and os.path.exists(name.rsplit("@", 1)[0])
+    return os.path.abspath(name) if is_local else name
 
 
 def parse(script: str, argv: Sequence[str] | None = None, description: str | None = None) -> Settings:
@@ -113,7 +124,8 @@ def parse(script: str, argv: Sequence[str] | None = None, description: str | Non
         values["data_root"] = ""
     if not RULES[values["method"]].trains:  # so that one loop's flags suit every method
         values["epochs"] = 0
-    values["out"] = values["out"] or _default_folder(values)
+    values["encoders"] = ",".join(map(_absolute_model, values["encoders"].split(",")))
+    values["out"] = values["out"] or default_folder(Settings(**values))
 
     settings = Settings(**values)
     if problem := _problem(settings, list(given)):

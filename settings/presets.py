@@ -7,6 +7,7 @@ from .methods import RULES
 _GCD = {"encoder_lr": 0.1, "cosine_encoder": True, "momentum": 0.9, "weight_decay": 5e-5, "supervised_weight": 0.35}
 _DINO = _GCD | {"image_encoder": "facebook/dino-vitb16", "retriever": "", "representation": "contrastive"}
 _FROZEN = {"retriever": ""}
+_SIGLIP_2 = "google/siglip2-base-patch16-224"
 _BY_METHOD: dict[str, dict[str, Any]] = {
     "ssr2": {},
     "textgcd": {
@@ -23,6 +24,7 @@ _BY_METHOD: dict[str, dict[str, Any]] = {
     "kmeans": _FROZEN,
     "sskmeans": _FROZEN,
     "ward": _FROZEN,
+    "discover": {"retriever": _SIGLIP_2, "num_classes": "auto"},
 }
 _SUBJECTS = {"cub": "a bird", "scars": "a car", "pets": "a pet", "flowers": "a flower"}
 _SUBJECTS |= {"aircraft": "an aircraft", "herbarium19": "a plant"}  # these two are our choice
@@ -35,8 +37,9 @@ _BY_METHOD_AND_DATASET: dict[tuple[str, str], dict[str, Any]] = {
 }
 _SMALL = {"image_encoder": "facebook/dinov2-small", "text_encoder": "sentence-transformers/all-MiniLM-L6-v2", "batch_size": 128}
 _SMALL |= {"tags": "wordnet", "attributes": "wordnet", "num_tags": 3, "num_attributes": 1, "views": 1, "typos": 1}
-_SIGLIP_2 = "google/siglip2-base-patch16-224"
 _SIGLIP = {"image_encoder": _SIGLIP_2, "text_encoder": _SIGLIP_2, "views": 1, "typos": 1}
+# discover.py's --encoders, as NAME@PIXELS where the size is not the model's own
+ENCODERS = {"best": f"{_SIGLIP_2},facebook/dinov2-small@168", "fast": "facebook/dinov2-small@168"}
 
 
 def usual_recipe(method: str, dataset: str, preset: str) -> str:

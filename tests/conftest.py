@@ -1,5 +1,6 @@
 """Small random checkpoints, saved and loaded as a user's files would be, and photos that they can tell apart."""
 
+import shutil
 import string
 
 import clip
@@ -85,3 +86,12 @@ def shared_trainer(weights, colours, tmp_path_factory):
 @pytest.fixture
 def train(weights, colours, tmp_path):
     return Trainer(weights, colours, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not program:
+        pytest.skip("needs Chromium on the PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])

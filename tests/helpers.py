@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
+import discover
 import run
 import train_ssr2
 import train_vlc
@@ -79,7 +80,7 @@ class Finished:
         self.folder = folder
         self.results = json.loads((folder / "results.json").read_text())
         self.predictions = read_csv(folder / "predictions.csv")
-        self.log = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+        self.log = [json.loads(line) for file in folder.glob("log.jsonl") for line in file.read_text().splitlines()]
         self.tensors = run.load(folder / run.CHECKPOINT)[0]
 
     def same_weights(self, other):
@@ -113,4 +114,13 @@ class Trainer:
     def __call__(self, script, *flags, out=None, **options):
         out = out or self.folder / f"run{next(self.count)}"
         (train_ssr2 if script == "ssr2" else train_vlc).main(self.flags(script, *flags, out=out, **options))
+        return Finished(out)
+
+    def discover(self, labelled, unlabelled, *flags, out=None):
+        """discover.py, with a small SigLIP that also names, and a small DINOv2."""
+        out, w = out or self.folder / f"run{next(self.count)}", self.weights
+        own = ["--labelled", labelled, "--unlabelled", unlabelled] if labelled else []
+        own += ["--encoders", f"{w / 'siglip'},{w / 'dinov2'}@28", "--retriever", w / "siglip", "--vocabulary", w / "tags.csv"]
+        own += ["--device", "cpu", "--precision", "fp32", "--cache-dir", self.folder / "cache", "--out", out]
+        discover.main([str(part) for part in [*own, *flags]])
         return Finished(out)

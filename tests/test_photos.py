@@ -1,8 +1,6 @@
 """A person's own folders, from training to the report, the export and predict.py."""
 
 import csv
-import os
-import re
 import shutil
 import subprocess
 import sys
@@ -267,24 +265,14 @@ def test_escaped_cells_are_never_formulas_and_come_back(cell):
     assert not files.escape(cell).startswith(tuple("=+-@\t")) and files.unescape(files.escape(cell)) == cell
 
 
-def in_browser(page, tmp_path):
-    """The page's DOM as Chromium built it."""
-    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not browser:
-        pytest.skip("needs Chromium on the PATH")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-    flags += " --disable-component-update"
-    sandbox = ["--no-sandbox"] if os.geteuid() == 0 else []
-    command = [browser, *flags.split(), *sandbox, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", page.as_uri()]
-    return subprocess.run(command, capture_output=True, check=True, text=True, timeout=120).stdout
-
-
-def test_the_report_in_a_browser(sorted_home, tmp_path):
-    dom = in_browser(sorted_home.folder / "report.html", tmp_path)
-    assert re.findall(r'<article id="c\d+" class="(\w+)"', dom) == ["new"] * 2 + ["known"] * 3
-    assert "<h3>&lt;b&gt;x</h3>" in dom and "<h3>=1+1</h3>" in dom and "broken.jpg" in dom
-    assert dom.count('<img src="data:image/jpeg') == dom.count("<circle cx") - dom.count("<polyline") == 25
-    assert "<polyline" in dom and "http" not in dom.replace("http-equiv", "") and "<script" not in dom
+def test_the_report_reads_without_its_script(sorted_home, browser):
+    page = browser.new_context(java_script_enabled=False).new_page()
+    page.goto((sorted_home.folder / "report.html").as_uri())
+    assert [card.get_attribute("class") for card in page.locator("article[class]").all()] == ["new"] * 2 + ["known"] * 3
+    assert set(NAMES) < set(page.locator("h3").all_inner_texts()) and "broken.jpg" in page.inner_text("body")
+    assert page.locator('article[class] img[src^="data:image/jpeg"]').count() >= 20 and page.locator(".map circle").count() == 25
+    assert page.locator("polyline").count() and not page.locator("button:visible").count()
+    assert "http" not in page.content().replace("http-equiv", "")
 
 
 def test_the_report_s_size_is_bounded(monkeypatch):

@@ -114,7 +114,8 @@ def scores(finished):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_same_command_trains_the_released_weights_bit_for_bit(case, stored, tmp_path):
-    theirs, ours = Finished(stored.folder / case), stored.train_again(case, tmp_path / "run", "--cache-dir", tmp_path / "cache")
+    theirs = Finished(stored.folder / case)
+    ours = stored.train_again(case, tmp_path / "run", "--cache-dir", tmp_path / "cache", "--clustering", "kmeans")
     assert ours.same_weights(theirs)
     assert ours.predictions == theirs.predictions and scores(ours) == scores(theirs)
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from backend import Backend
 from console import say
-from run import CHECKPOINT, RETRAIN, RunError, load, read_json, section
+from run import CHECKPOINT, RETRAIN, RunError, cluster_names, load, read_json, section
 from settings import option, restore
 
 
@@ -20,7 +20,7 @@ class EarlierRun:
         self.folder = folder
         self.result = read_json(folder / "results.json")
         self.settings = restore(self.result["settings"])
-        self.same_classes = self.result["names"][: self.result["n_old"]] == list(old_classes)
+        self.same_classes = cluster_names(self.result)[: self.result["n_old"]] == list(old_classes)
         tensors = load(folder / CHECKPOINT, RETRAIN)[0]
         self.tensors = section(tensors, "model.best") or section(tensors, "model")
 

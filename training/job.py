@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import discovery
 import parallel
 import rta
 from backend import Backend, Images
@@ -16,6 +17,7 @@ from console import say
 from run import Run, save
 from settings import Settings, option
 from text import Vocabulary
+from text.naming import Named
 
 from .earlier import EarlierRun
 from .forecast import Forecast
@@ -46,6 +48,8 @@ class Job:
     n_old: int
     dropped_names: list[str]  # for --drop-class-names
     earlier: EarlierRun | None = None  # for --init-from
+    junk: Tensor | None = None  # (N,): the pool's photos that their owner has marked as junk
+    staying: Tensor | None = None  # (N,): the clusters of a --previous run with the same labels, -1 for added photos
 
     @property
     def settings(self) -> Settings:
@@ -64,9 +68,18 @@ class Job:
             raise rta.LexiconError("--drop-class-names leaves no text to retrieve: give a larger lexicon")
         return kept
 
+    def discover(self, x: Tensor, labels: Tensor, k: int | None, **options: Any) -> discovery.Fit:
+        """discover.py's clustering of the pool's embeddings, under this run's switches."""
+        settings = self.settings
+        balance = {"auto": None, "on": True, "off": False}[settings.balance]
+        switches = discovery.Switches(settings.whiten != "off", settings.smooth != "off", balance)
+        return discovery.fit(x, labels, k, settings.seed, switches=switches, junk=self.junk, **options)
+
     def number_of_classes(self, z: Tensor) -> int:
         """The given K, or else its estimate from the pool's unit embeddings."""
         seed, rule = self.settings.seed, self.settings.k_rule
+        if self.settings.discovers and not self.k:
+            return parallel.on_first(lambda: self.discover(z, self.pool.labels, None).count.k)
         return self.k or parallel.on_first(lambda: estimate_k(z, self.pool.labels, self.n_old, seed=seed, rule=rule).k)
 
     def initialise(self, model: nn.Module) -> set[str]:
@@ -81,10 +94,13 @@ class Job:
         self.run.config["in_effect"] = changed
         return replace(self.settings, **changed)
 
+    def confirm_weights(self) -> None:
+        self.run.confirm("weights", dict(self.backend.weights), "pretrained weights or in another precision")
+        self.run.config["precision"] = self.backend.precision
+
     def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
         """The number of epochs already done."""
-        self.run.confirm("weights", self.backend.weights, "pretrained weights or in another precision")
-        self.run.config["precision"] = self.backend.precision
+        self.confirm_weights()
         done = self.run.resume(model, optimizer)
         if done:
             say(f"going on after epoch {done}")
@@ -127,3 +143,5 @@ class Outcome:
     facts: dict[str, Any] = field(default_factory=dict)  # for results.json
     cluster_at: Callable[[int, bool], Tensor] | None = None  # the final clustering at any K, given (True) or estimated
     unscored: list[dict[str, Tensor]] = field(default_factory=list)  # if inductive: the pool's and validation set's embeddings
+    answers: discovery.Answers | None = None  # the same clusters and confidences, with outliers, seconds and bursts
+    naming: Callable[[list[str]], Named] | None = None  # known classes' names -> all names and words, in place of `vocabulary`

@@ -72,8 +72,12 @@ class Recipe:
         """The first epoch with the best validation accuracy. Epoch 0 has a start of one standard error."""
         return max(log, key=lambda record: record["validation"] + record["standard_error"] * (record["epoch"] == 0))
 
+    def estimate(self, v: Tensor, labels: Tensor, validated: int) -> int:
+        """K, given the pool's v and the K of the validation set."""
+        return validated
+
     def cluster(self, v: Tensor, labels: Tensor, k: int, k_given: bool) -> tuple[Clustering, dict[str, Any]]:
-        """The pool's clusters, numbered old classes first, and what results.json should say of them."""
+        """The pool's clusters, numbered old classes first, and what results.json should say of them; or discovery's "fit"."""
         return Clustering.old_classes_first(*kmeans(v, k, seed=self.settings.seed), labels), {}
 
 
@@ -144,9 +148,14 @@ class Selection:
             validation = {"image": clustered(self.best, features.validation)}
 
         chosen = recipe.best(job.run.log)
-        k = job.k or chosen["k"]
+        estimate = parallel.on_first(lambda: recipe.estimate(pool["image"], labels, chosen["k"]))
+        k = job.k or estimate
         clustering, choices = parallel.on_first(lambda: recipe.cluster(pool["image"], labels, k, bool(job.k)))
         rule = prefixed("rule", clustering._asdict())
+        answers = None
+        if fit := choices.pop("fit", None):
+            rule |= fit.model.tensors()
+            answers = fit.answers if scored is pool else fit.model.sort(scored["image"])
         job.run.checkpoint(settings.epochs, self.stored, self.optimizer, rule, word_dim=features.word_dim)
 
         def place(clustering: Clustering) -> Tensor:
@@ -157,7 +166,7 @@ class Selection:
         def cluster_at(k: int, given: bool) -> Tensor:
             return place(recipe.cluster(pool["image"], labels, k, given)[0])
 
-        summary = recipe.summary | choices | {"best_epoch": chosen["epoch"], "k_estimate": chosen["k"]}
+        summary = recipe.summary | choices | {"best_epoch": chosen["epoch"], "k_estimate": estimate}
         other_rule = "accuracy" if settings.k_rule == "silhouette" else "silhouette"
         summary["k_by_rule"] = {settings.k_rule: chosen["k"], other_rule: self._validate(validation["image"], other_rule)["k"]}
         frozen = {"image": features.frozen_scored}
@@ -168,8 +177,8 @@ class Selection:
         frozen_centres = parallel.on_first(lambda: kmeans(features.frozen, k, labels, settings.seed)[1])
         return Outcome(
             k=k,
-            clusters=place(clustering),
-            confidence=clustering.place(scored["image"])[1],
+            clusters=answers.clusters if answers else place(clustering),
+            confidence=answers.confidence if answers else clustering.place(scored["image"])[1],
             baseline=assign(features.frozen_scored, frozen_centres),
             embeddings=scored,
             frozen=frozen,
@@ -177,4 +186,5 @@ class Selection:
             facts=summary,
             cluster_at=cluster_at,
             unscored=unscored,
+            answers=answers,
         )

@@ -1,0 +1,29 @@
+"""Sort a collection into the classes that you know and into new ones. Nothing is trained.
+
+    python discover.py --labelled sorted/ --unlabelled inbox/
+    python discover.py --labelled labels.csv --unlabelled inbox/ --previous runs/discover-inbox-seed0
+    python discover.py --dataset cub --encoders fast
+
+On embeddings of your own, with -1 for the unlabelled rows:
+
+    from discover import Discovery
+    Discovery().fit(X, y).labels_
+"""
+
+from collections.abc import Sequence
+
+from discovery import Discovery
+
+__all__ = ["Discovery", "main"]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    # Imported here, so that `Discovery` comes without the encoders.
+    import launch
+    from discovery.command import find_classes
+
+    launch.main("discover", find_classes, argv, __doc__)
+
+
+if __name__ == "__main__":
+    main()

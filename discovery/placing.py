@@ -1,0 +1,74 @@
+"""The rule that puts a row into one of the clusters, and says how likely that is to be right."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cluster import BLOCK, class_means
+
+from .mixture import PULL, TEMPERATURE, Mixture, held_out_cosines
+from .space import NEIGHBOURS, Graph, Projection, nearest
+
+# A logistic regression of being right on `Placed.evidence`, fitted on the sets that docs/discovery.md names.
+EVIDENCE_WEIGHTS = (0.26, 1.07, -1.1)
+
+
+class Placed(NamedTuple):
+    clusters: Tensor  # (n,)
+    second: Tensor  # (n,): the next likeliest cluster, or -1 if there is only one
+    evidence: Tensor  # (n, 3): the margin over the other clusters, the voters' agreement around the row, and 1
+
+
+class Clusters(NamedTuple):
+    """Fitted clusters, and the rows that they were fitted on."""
+
+    sums: Tensor  # (k, d), of their members
+    bias: Tensor  # (k,)
+    rows: Tensor  # (n, d)
+    members: Tensor  # (n,): each row's cluster
+    agreement: Tensor  # (n,): the share of the voters that put it there
+
+    @classmethod
+    def of(cls, graph: Graph, mixture: Mixture, agreement: Tensor) -> "Clusters":
+        k = len(mixture.bias)
+        means, sizes = class_means(graph.z, mixture.clusters, k)
+        bias = mixture.bias.masked_fill(sizes == 0, -1e4)
+        return cls(means * sizes[:, None], bias, graph.z, mixture.clusters, agreement)
+
+    def _judge(self, cosines: Tensor, neighbours: Tensor, clusters: Tensor | None = None) -> Placed:
+        k, around = len(self.bias), self.members[neighbours]
+        pull = torch.zeros_like(cosines).scatter_add_(1, around, torch.full(around.shape, PULL / around.shape[1]))
+        logits = cosines / TEMPERATURE + pull + self.bias
+        clusters = logits.argmax(1) if clusters is None else clusters
+        others = logits.scatter(1, clusters[:, None], -torch.inf)
+
+        margin = (logits.gather(1, clusters[:, None])[:, 0] - others.logsumexp(1)).clamp(-2, 12)
+        nearby = (self.agreement[neighbours] * (around == clusters[:, None])).mean(1)
+        evidence = torch.stack([margin, nearby, torch.ones(len(clusters))], 1)
+        return Placed(clusters, others.argmax(1) if k > 1 else clusters - 1, evidence)
+
+    def own_cosines(self) -> Tensor:
+        return held_out_cosines(self.rows, F.one_hot(self.members, len(self.bias)).float(), self.sums)
+
+    def own_rows(self) -> Placed:
+        """The fitted rows stay where they are, and are judged as if they were not there."""
+        neighbours = nearest(self.rows, self.rows, NEIGHBOURS, skip_self=len(self.rows) > 1)[1]
+        return self._judge(self.own_cosines(), neighbours, self.members)
+
+    def place(self, unit: Tensor, projection: Projection) -> Placed:
+        parts = []
+        for z in map(projection, unit.split(BLOCK)):
+            parts.append(self._judge(z @ F.normalize(self.sums, dim=1).T, nearest(z, self.rows, NEIGHBOURS)[1]))
+        return Placed(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def calibrate(evidence: Tensor, right: Tensor) -> Tensor:
+    """The evidence's weights (3,), with the intercept moved towards what a rehearsal found. Few answers move it little."""
+    prior = torch.tensor(EVIDENCE_WEIGHTS)
+    shifts = torch.linspace(-4, 4, 161)[:, None]
+    logits = evidence @ prior + shifts
+    losses = F.binary_cross_entropy_with_logits(logits, right.float().expand_as(logits), reduction="none").sum(1)
+    best = shifts[(losses + shifts[:, 0].square() / (2 * 0.5**2)).argmin()]
+    return prior + F.pad(best, (2, 0))

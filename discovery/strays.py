@@ -1,0 +1,110 @@
+"""Rows that must not make a class of their own: near-duplicates, and outliers.
+
+Distances are 1 - cosine. Labels are (N,), -1 where unlabelled.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from cluster import class_means, sample
+
+from .space import nearest
+
+BURST_WIDTHS = (0.02, 0.05, 0.1, 0.17, 0.25)  # as shares of the distance between two images of one class
+COMPANY = 3  # the neighbours whose mean distance tells how alone a row is
+
+
+def class_width(z: Tensor, labels: Tensor) -> float:
+    """The median distance between two labelled rows of one class. With few such pairs, twice that to a row's near neighbours."""
+    known = (labels >= 0).nonzero()[:, 0]
+    known = known[sample(len(known), 3000)]
+    distances = torch.pdist(z[known]).square() / 2
+    first, second = torch.triu_indices(len(known), len(known), 1)
+    within = distances[(labels[known[first]] == labels[known[second]]) & (distances > 1e-10)]  # copies say nothing of a class
+    if len(within) >= 3:
+        return float(within.median())
+    distinct = z[sample(len(z), 3000)].unique(dim=0)
+    return 2 * float(1 - nearest(distinct, distinct, COMPANY, skip_self=len(distinct) > 1)[0][:, -1].median())
+
+
+def _components(distances: Tensor, neighbours: Tensor, within: float) -> Tensor:
+    rows, columns = (distances < within).nonzero(as_tuple=True)
+    links = coo_array((np.ones(len(rows)), (rows.numpy(), neighbours[rows, columns].numpy())), shape=(len(distances),) * 2)
+    return torch.from_numpy(connected_components(links, directed=False)[1]).long()
+
+
+def _first_of_each(groups: Tensor, rank: Tensor) -> Tensor:
+    """For each row (N,), the row of its group with the lowest rank; of several, the first."""
+    order = rank.argsort(stable=True)
+    first = np.unique(groups[order].numpy(), return_index=True)[1]
+    return order[first][groups.unique(return_inverse=True)[1]]
+
+
+def bursts(z: Tensor, width: float) -> Tensor:
+    """A number (N,) that near-duplicates share. z: distinct unit rows. width: that of a class.
+
+    A burst is much narrower than a class, and stands apart: it gains no row when the reach grows by half.
+    """
+    groups = torch.arange(len(z))
+    if len(z) < 2:
+        return groups
+    cosines, neighbours = nearest(z, z, 16, skip_self=True)
+    for share in BURST_WIDTHS:
+        reach = share * width
+        near, wider = (_components(1 - cosines, neighbours, within) for within in (reach, 1.5 * reach))
+        means, sizes = class_means(z, near, int(near.max()) + 1)
+        is_narrow = 1 - means.square().sum(1) < reach  # the mean distance between its rows
+        is_burst = is_narrow[near] & (sizes[near] == torch.bincount(wider)[wider])
+        groups = torch.where(is_burst, _first_of_each(near, torch.zeros(len(z))), groups)
+    return groups
+
+
+def stand_ins(groups: Tensor, labels: Tensor, rank: Tensor) -> Tensor:
+    """For each row (N,), the row that stands for its group: a labelled one if there is any, and then by `rank`, from 0 to 2.
+
+    A labelled row never follows a row with another label.
+    """
+    chosen = _first_of_each(groups, rank + 3 * (labels < 0))
+    own_label = _first_of_each(groups * (int(labels.max()) + 2) + labels + 1, rank)
+    return torch.where(labels >= 0, own_label, chosen)
+
+
+class Surroundings(NamedTuple):
+    """The unit rows that others are measured against, and what is usual among them."""
+
+    rows: Tensor  # (n, d)
+    labelled: Tensor  # (n,) bool
+    limits: Tensor  # (3,): alone, somewhat alone, and far from every labelled row
+
+    @classmethod
+    def fit(cls, unit: Tensor, labels: Tensor) -> tuple["Surroundings", Tensor]:
+        """Also returns which of the rows (n,) are outliers."""
+        known = labels >= 0
+        if len(unit) < 4 * COMPANY:
+            return cls(unit, known, torch.full((3,), torch.inf)), torch.zeros_like(known)
+        loneliness = 1 - nearest(unit, unit, COMPANY, skip_self=True)[0].mean(1)
+        median = loneliness.median()
+        spread = loneliness.quantile(0.75) - loneliness.quantile(0.25)
+
+        # A labelled row's distance to the other classes shows how far from all labels a new class may lie.
+        some = known.nonzero()[:, 0][sample(int(known.sum()), 2000)]
+        to_others = (1 - unit[some] @ unit[known].T).masked_fill(labels[some, None] == labels[known], 2).amin(1)
+        far = to_others.quantile(0.5) + 1.7 * (to_others.quantile(0.9) - to_others.quantile(0.5))
+
+        limits = torch.stack([median + (2.5 * spread).maximum(0.5 * median), median + 0.3 * spread, far])
+        surroundings = cls(unit, known, limits)
+        return surroundings, surroundings._are_outliers(unit, loneliness) & ~known
+
+    def _are_outliers(self, unit: Tensor, loneliness: Tensor) -> Tensor:
+        alone, somewhat_alone, far = self.limits
+        is_far = 1 - nearest(unit, self.rows[self.labelled], 1)[0][:, 0] > far
+        return (loneliness > alone) | (is_far & (loneliness > somewhat_alone))
+
+    def outliers(self, unit: Tensor) -> Tensor:
+        """Which other rows (m,) have no company here, or little company and nothing like them among the labelled rows."""
+        return self._are_outliers(unit, 1 - nearest(unit, self.rows, COMPANY)[0].mean(1))
