@@ -305,7 +305,7 @@ class DiscoverySelection(AdaptiveSelection):
         return discovery.fit(v, labels, k, self.settings.seed)
 
     def estimate(self, v: Tensor, labels: Tensor, validated: int) -> int:
-        return self._discover(v, labels, None).count.k
+        return self._discover(v, labels, None).n_classes.k
 
     def cluster(self, v: Tensor, labels: Tensor, k: int, k_given: bool) -> tuple[Clustering, dict[str, Any]]:
         fit = self._discover(v, labels, k)

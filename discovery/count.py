@@ -125,7 +125,7 @@ def estimate(unsupervised: Graph, graph: Graph, labels: Tensor, seed: int) -> Co
     tried = set(np.geomspace(n_old, most, 100).round().astype(int))
 
     rows = sample(len(labels), max(5000, 5 * most), seed)
-    silhouettes = {}
+    silhouettes: dict[int, float] = {}
     for k, clusters in merges(graph.smoothed, overcluster(graph.smoothed, labels, most, seed), n_old):
         if k in tried or not silhouettes:
             present = clusters[rows].unique(return_inverse=True)[1]

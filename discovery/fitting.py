@@ -200,7 +200,7 @@ def _without_empty(clusters: Clusters) -> Clusters:
 class Fit(NamedTuple):
     model: Model
     answers: Answers
-    count: Count
+    n_classes: Count
     block_weights: list[float]
 
 

@@ -59,7 +59,8 @@ class Clusters(NamedTuple):
 
     def place(self, unit: Tensor, projection: Projection) -> Placed:
         parts = []
-        for z in map(projection, unit.split(BLOCK)):
+        for block in unit.split(BLOCK):
+            z = projection(block)
             parts.append(self._judge(z @ F.normalize(self.sums, dim=1).T, nearest(z, self.rows, NEIGHBOURS)[1]))
         return Placed(*map(torch.cat, zip(*parts, strict=True)))
 

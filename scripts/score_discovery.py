@@ -173,7 +173,8 @@ def growing(task: Task, widths: list[int], rng: np.random.Generator) -> Figures:
 
 def score(datasets: Datasets, condition: str, seeds: list[int], with_kmeans: bool) -> None:
     """Prints a Markdown table, a row at a time."""
-    widths, columns = datasets.encoders.widths, defaultdict(list)
+    widths = datasets.encoders.widths
+    columns: dict[str, list[float]] = defaultdict(list)
 
     def print_row(name: str, cells: Iterator[str]) -> None:
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
@@ -191,7 +192,7 @@ def score(datasets: Datasets, condition: str, seeds: list[int], with_kmeans: boo
             print_row(condition, iter(runs[0]))
             print_row("---", ("---" for _ in runs[0]))
         for column in runs[0]:
-            columns[column].append(np.mean([figures[column] for figures in runs]))
+            columns[column].append(float(np.mean([figures[column] for figures in runs])))
         print_row(name, (f"{values[-1]:.1f}" for values in columns.values()))
     print_row("mean", (f"{np.mean(values):.1f}" for values in columns.values()))
     print()

@@ -79,7 +79,7 @@ class Job:
         """The given K, or else its estimate from the pool's unit embeddings."""
         seed, rule = self.settings.seed, self.settings.k_rule
         if self.settings.discovers and not self.k:
-            return parallel.on_first(lambda: self.discover(z, self.pool.labels, None).count.k)
+            return parallel.on_first(lambda: self.discover(z, self.pool.labels, None).n_classes.k)
         return self.k or parallel.on_first(lambda: estimate_k(z, self.pool.labels, self.n_old, seed=seed, rule=rule).k)
 
     def initialise(self, model: nn.Module) -> set[str]:
