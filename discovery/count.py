@@ -19,7 +19,7 @@ from .space import Graph
 
 MOST = 2000  # classes that an estimate can give
 FOLDS = 3
-GAPS = 100  # the weight of a silhouette against the log-likelihood of the sizes, where the gaps are perfect
+GAPS = 50  # the weight of a silhouette against the log-likelihood of the sizes, where the gaps are perfect
 
 
 class Count(NamedTuple):
@@ -110,16 +110,18 @@ def by_sizes(graph: Graph, labels: Tensor, seed: int) -> tuple[float, float]:
     return n_old * len(labels) / float(sizes.sum()), math.sqrt(variance)
 
 
-def estimate(unsupervised: Graph, graph: Graph, labels: Tensor, seed: int) -> Count:
+def estimate(plain: Graph, unsupervised: Graph, graph: Graph, labels: Tensor, seed: int) -> Count:
     """The K that best joins the two kinds of evidence, and the range of those that come near it.
 
-    `unsupervised` is whitened without the labels, which would otherwise look tighter than the rest of their classes. A cut
-    scores by its silhouette, and the clearer the gaps in the data the more that counts against Student's t around `by_sizes`.
+    Sizes are judged in the `plain` rows and in those whitened without labels: in `graph`, labelled rows look tighter than the
+    rest of their classes. A cut scores by its silhouette, and the clearer the gaps the more that counts against Student's t.
     """
     n_old, n_loose = int(labels.max()) + 1, int((labels < 0).sum())
     if n_loose == 0:
         return Count(n_old, n_old, n_old)
-    expected, deviation = by_sizes(unsupervised, labels, seed)
+    estimates, deviations = np.array([by_sizes(rows, labels, seed) for rows in (plain, unsupervised)]).T
+    expected = np.exp(np.average(np.log(estimates), weights=deviations**-2))
+    deviation = np.mean(deviations**-2) ** -0.5
     most = max(2 * expected, 3 * n_old + 10, 2 * math.sqrt(n_loose))
     most = int(min(most, n_old + n_loose // 2, max(MOST, n_old)))
     tried = set(np.geomspace(n_old, most, 100).round().astype(int))
@@ -129,7 +131,7 @@ def estimate(unsupervised: Graph, graph: Graph, labels: Tensor, seed: int) -> Co
     for k, clusters in merges(graph.smoothed, overcluster(graph.smoothed, labels, most, seed), n_old):
         if k in tried or not silhouettes:
             present = clusters[rows].unique(return_inverse=True)[1]
-            silhouettes[k] = silhouette(graph.smoothed[rows], present, int(present.max()) + 1)
+            silhouettes[k] = sum(silhouette(g.smoothed[rows], present, int(present.max()) + 1) for g in (plain, graph)) / 2
     ks, clarity = np.array(list(silhouettes)), np.array(list(silhouettes.values()))
     surprise = 2 * np.log1p((np.log(ks / expected) / deviation) ** 2 / 3)
     scores = GAPS * max(clarity.max(), 0) ** 2 * clarity - surprise

@@ -79,7 +79,7 @@ class Model(NamedTuple):
     def sort(self, x: Tensor) -> Answers:
         """Further rows (n, d). One that fits its class worse than nearly all of the fitted rows is an outlier too."""
         unit = self.sphere(x)
-        placed = self.clusters.place(unit, self.whitened)
+        placed = self.clusters.place(unit, self.whitened, self.surroundings)
         fits = _fits(unit, self.surroundings.rows) - self.usual_fit[placed.clusters]
         outliers = self.surroundings.outliers(unit) | (fits < self.limits[0])
         stand_ins = _stand_ins(self.principal(unit), torch.full((len(x),), -1), float(self.limits[1]))
@@ -124,7 +124,7 @@ def _fitted_rows(labels: Tensor, stand_ins: Tensor, seed: int) -> Tensor:
 
 
 class _Rows:
-    """The rows that are clustered, in their principal components, and the two steps that a rehearsal repeats."""
+    """The rows that are clustered, in their principal components, and the steps that work on them."""
 
     def __init__(self, reduced: Tensor, switches: Switches, seed: int) -> None:
         self.reduced = reduced
@@ -137,6 +137,10 @@ class _Rows:
         if self.switches.whiten:
             matrix = space.whitening(self.reduced, labels, self.scatter)
         return matrix, Graph(F.normalize(self.reduced @ matrix, dim=1), self.switches.smooth)
+
+    def estimate(self, graph: Graph, labels: Tensor) -> Count:
+        plain, unsupervised = Graph(self.reduced, self.switches.smooth), self.whiten(torch.full_like(labels, -1))[1]
+        return count.estimate(plain, unsupervised, graph, labels, self.seed)
 
     def cluster(self, graph: Graph, labels: Tensor, k: int, voters: int) -> Clusters:
         fitted, agreement = mixture.cluster(graph, labels, k, self.seed, voters, self.switches.balance)
@@ -245,13 +249,13 @@ def fit(
 
     rows, known = _Rows(reduced[fitted], switches or Switches(), seed), labels[fitted]
     matrix, graph = rows.whiten(known)
-    counted = Count(k, k, k) if k else count.estimate(rows.whiten(torch.full_like(known, -1))[1], graph, known, seed)
+    counted = Count(k, k, k) if k else rows.estimate(graph, known)
     clusters = rows.cluster(graph, known, counted.k, VOTERS)
     if not k:
         clusters = _with_second_looks(clusters, known)
     if earlier is not None:
         clusters = _carry_on(clusters, graph, known, earlier[fitted], k)
-    evidence_weights = calibrate(*_rehearse(rows, known, counted.k))
+    rehearsal = _rehearse(rows, known, counted.k)
     if not k:
         clusters = _without_empty(clusters)
         counted = Count(len(clusters.bias), min(counted.low, len(clusters.bias)), max(counted.high, len(clusters.bias)))
@@ -259,12 +263,14 @@ def fit(
     fits = _fits(surroundings.rows, surroundings.rows)
     usual_fit = 0.5 * class_means(fits[:, None], clusters.members, counted.k)[0][:, 0]
     limits = torch.stack([(fits - usual_fit[clusters.members]).quantile(UNSEEN), torch.tensor(width)])
-    own = _answers(clusters.own_rows(), evidence_weights, torch.zeros(len(fitted), dtype=torch.bool))
+    placed = clusters.own_rows()
+    evidence_weights = calibrate(placed.evidence[known < 0], *rehearsal)
+    own = _answers(placed, evidence_weights, torch.zeros(len(fitted), dtype=torch.bool))
     own.confidence[known >= 0] = 1
     model = Model(sphere, principal, principal.then(matrix), surroundings, clusters, evidence_weights, own, usual_fit, limits)
 
     # The rows that were left out are placed like further ones.
-    answers = _answers(clusters.place(unit, model.whitened), evidence_weights, outliers | marked)
+    answers = _answers(clusters.place(unit, model.whitened, surroundings), evidence_weights, outliers | marked)
     for whole, part in zip(answers, own, strict=True):
         whole[fitted] = part
     answers.clusters[labels >= 0] = labels[labels >= 0]

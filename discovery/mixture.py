@@ -19,6 +19,7 @@ from .space import Graph
 
 TEMPERATURE = 0.06  # of a soft assignment, on cosines
 PULL = 3.0  # the logit that a row's neighbours add to a cluster if all of them are in it
+ANCHOR = 4  # unlabelled rows that a labelled one outweighs in its class's mean, which would drift otherwise
 SIZE_NOISE = 0.35  # how far clustering errors alone spread the logarithms of equal sizes
 
 
@@ -106,9 +107,10 @@ def polish(
     loose = labels < 0
     memberships, z = memberships.float().clone(), graph.z[loose]
     bias = torch.zeros(memberships.shape[1])
+    anchors = ANCHOR * memberships[~loose].T @ graph.z[~loose]
     for _ in range(steps):
         before = memberships[loose]
-        logits = held_out_cosines(z, before, memberships.T @ graph.z).div_(temperature)
+        logits = held_out_cosines(z, before, anchors.addmm(before.T, z)).div_(temperature)
         logits.add_((graph.walk @ memberships)[loose], alpha=PULL)
         odds = logits.sub_(logits.amax(1, keepdim=True)).clamp_(min=-40).exp_()
         for _ in range(5 if sizes else 0):

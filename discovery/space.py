@@ -18,7 +18,7 @@ DIMENSIONS = 256  # principal components that are kept
 NARROW = 16  # rows of fewer numbers are coordinates, whose length matters, and not embeddings
 NEIGHBOURS = 6
 REACH = 0.12  # a neighbour whose cosine is this far below the nearest one's counts 1/e as much
-SHRINKAGE = 0.25  # of the within-class covariance, towards I
+SHRINKAGE = (0.3, 0.05)  # of the within-class covariance towards I, with no labels and with very many
 
 
 def nearest(queries: Tensor, keys: Tensor, count: int, skip_self: bool = False) -> tuple[Tensor, Tensor]:
@@ -97,8 +97,23 @@ def neighbour_scatter(x: Tensor) -> Tensor:
     return _scatter((x[:, None] - x[nearest(x, x, 3, skip_self=True)[1]]).flatten(0, 1))
 
 
+def _evening(z: Tensor) -> Tensor:
+    """A matrix (d, d) that weakens two kinds of direction in whitened rows: those that hold only noise, and the very strongest.
+
+    The strongest tell fruit from milk cartons, and would drown those that tell one apple from another.
+    """
+    variances, directions = torch.linalg.eigh(z.T @ z / len(z))
+    noise = variances[variances >= 1e-4 * variances.max()].median().clamp(min=1e-12)
+    ratios = (variances / noise).clamp(min=1e-6)
+    signal_share = (1 - 0.8 / ratios).clamp(min=0.02)
+    return directions * (signal_share / (1 + 0.1 * ratios)).sqrt()
+
+
 def whitening(x: Tensor, labels: Tensor, stand_in: Tensor) -> Tensor:
-    """S^-½ (d, d). S is the labelled classes' within-class covariance, mixed with the stand-in the more the fewer they are."""
+    """S^-½, and then `_evening` (d, d).
+
+    S is the labelled classes' within-class covariance, mixed with the stand-in the more the fewer they are.
+    """
     d = x.shape[1]
     if d <= NARROW:
         return torch.eye(d)
@@ -107,8 +122,10 @@ def whitening(x: Tensor, labels: Tensor, stand_in: Tensor) -> Tensor:
     freedom = int(known.sum() - (sizes > 0).sum())
     share = freedom / (freedom + min(d, DIMENSIONS))
     scatter = share * _scatter(x[known] - means[labels[known]]) + (1 - share) * stand_in
-    values, vectors = torch.linalg.eigh((1 - SHRINKAGE) * scatter + SHRINKAGE * torch.eye(d))
-    return vectors * values.rsqrt()
+    shrinkage = (1 - share) * SHRINKAGE[0] + share * SHRINKAGE[1]
+    values, vectors = torch.linalg.eigh((1 - shrinkage) * scatter + shrinkage * torch.eye(d))
+    matrix = vectors * values.rsqrt()
+    return matrix @ _evening(x @ matrix)
 
 
 class Graph:

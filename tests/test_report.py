@@ -147,11 +147,6 @@ def test_every_photo_can_be_seen_from_its_file(train, browser, tmp_path, monkeyp
     while (more := page.get_by_role("button", name="Show all")).count():
         more.first.click()
     photos = page.locator("article:not(#suggested) figure")
-    assert (
-        sum(
-            int(text.split()[0][1:]) if "×" in text else 1
-            for text in (t.replace("⤢", "").strip() for t in photos.all_inner_texts())
-        )
-        == 98
-    )
+    in_bursts = [int(count[1:]) for count in photos.locator(".frames").all_inner_texts()]
+    assert photos.count() - len(in_bursts) + sum(in_bursts) == 98
     page.evaluate("Promise.all([...document.querySelectorAll('figure img')].map(i => (i.loading = 'eager', i.decode())))")
