@@ -4,6 +4,7 @@
     python bench.py --only ssr2_cached       # one case, for profiling
     python bench.py --host                   # what a step on a GPU asks of the host; needs no GPU
     python bench.py --scale                  # retrieval, selection and clustering at ImageNet-1K's size
+    python bench.py --discovery              # discover.py's clustering of 10,000 and 100,000 rows
 
 Each case runs in a process of its own, on the same random CLIP ViT-B/16, images and prompts. Ours take a stream of different
 batches, and include reading the cache or decoding the images; the plain ones are handed their pixels.
@@ -340,13 +341,21 @@ def measure(setup: Setup, case: str) -> tuple[dict[str, float], np.ndarray]:
     return figures | {"peak_mb": peak_megabytes(device), "loss": value}, gradient.numpy()
 
 
-def measure_scale(n: int, k: int) -> dict[str, float]:
-    return scale.phases(n, k, lambda: peak_megabytes(torch.device("cpu")))
+def measure_scale(n: int, k: int, work: Callable[..., dict[str, float]] = scale.phases) -> dict[str, float]:
+    return work(n, k, lambda: peak_megabytes(torch.device("cpu")))
 
 
 def apart(function: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
+
+
+def at_sizes(sizes: list[tuple[int, int]], work: Callable[..., dict[str, float]]) -> dict[str, Any]:
+    result = {}
+    for n, k in sizes:
+        figures = result[str(n)] = apart(measure_scale, n, k, work)
+        print(f"N = {n:,}, K = {k}  " + "  ".join(f"{name} {value:.1f}" for name, value in figures.items()), flush=True)
+    return result
 
 
 def compare(setup: Setup, cases: Iterable[str]) -> dict[str, Any]:
@@ -376,6 +385,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--scale", nargs="?", type=int, const=1_281_167, metavar="N", help="instead, time the phases that grow with N"
     )
+    parser.add_argument("--discovery", action="store_true", help="instead, time discover.py's clustering")
     parser.add_argument("--device", default="auto")
     parser.add_argument(
         "--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="of our steps; the plain ones are fp32"
@@ -397,13 +407,10 @@ def main(argv: list[str] | None = None) -> None:
         if args.host:
             result |= host.measure(setup.folder, args.batch_size, prompt_rows)
             print("\n".join(f"{name} {value:.4g}" for name, value in result.items() if not isinstance(value, str)))
+        elif args.discovery:
+            result |= at_sizes([(10_000, 100), (100_000, 300)], scale.discovering)
         elif args.scale:
-            for n, k in [(20_000, 100), (args.scale // 10, 1000), (args.scale, 1000)]:
-                result[str(n)] = apart(measure_scale, n, k)
-                print(
-                    f"N = {n:,}, K = {k}  " + "  ".join(f"{name} {value:.1f}" for name, value in result[str(n)].items()),
-                    flush=True,
-                )
+            result |= at_sizes([(20_000, 100), (args.scale // 10, 1000), (args.scale, 1000)], scale.phases)
         else:
             apart(prepare, setup, any(case.endswith(("cached", "joined", "epoch")) for case in args.only))
             result |= compare(setup, [case for case in CASES + OTHER_CASES if case in args.only])

@@ -99,5 +99,5 @@ class Discovery(ClusterMixin, BaseEstimator):
         return self._sort(X).confidence.numpy()
 
     def predict_outliers(self, X: ArrayLike | Tensor) -> np.ndarray:
-        """True (n,) where a further row seems to belong to none of the fitted classes."""
+        """True (n,) where a further row seems to belong to none of the fitted classes. Give all rows in one call."""
         return self._sort(X).outliers.numpy()

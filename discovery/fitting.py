@@ -16,7 +16,7 @@ from .space import Graph, Projection, Sphere
 from .strays import Surroundings
 
 VOTERS = 6
-UNSEEN = 0.03  # the share of a run's own rows that fit their classes as badly as a row that is flagged
+UNSEEN = 0.005  # the share of a run's own rows that fit their classes as badly as a row that is flagged
 
 
 class Switches(NamedTuple):
@@ -77,12 +77,14 @@ class Model(NamedTuple):
         return cls(**parts)
 
     def sort(self, x: Tensor) -> Answers:
-        """Further rows (n, d). One that fits its class worse than nearly all of the fitted rows is an outlier too."""
+        """Further rows (n, d). Those that fit their class worse than nearly all fitted rows, and strangers, are outliers too."""
         unit = self.sphere(x)
         placed = self.clusters.place(unit, self.whitened, self.surroundings)
+        stand_ins = _stand_ins(self.principal(unit), torch.full((len(x),), -1), float(self.limits[1]))
+        is_distinct = stand_ins == torch.arange(len(x))
         fits = _fits(unit, self.surroundings.rows) - self.usual_fit[placed.clusters]
         outliers = self.surroundings.outliers(unit) | (fits < self.limits[0])
-        stand_ins = _stand_ins(self.principal(unit), torch.full((len(x),), -1), float(self.limits[1]))
+        outliers |= strays.strangers(self.whitened(unit), placed.clusters, is_distinct, self.clusters.rows, self.clusters.members)
         answers = _answers(placed, self.evidence_weights, outliers)
 
         # A row that was fitted gets the answer that it got then.
@@ -264,7 +266,7 @@ def fit(
     usual_fit = 0.5 * class_means(fits[:, None], clusters.members, counted.k)[0][:, 0]
     limits = torch.stack([(fits - usual_fit[clusters.members]).quantile(UNSEEN), torch.tensor(width)])
     placed = clusters.own_rows()
-    evidence_weights = calibrate(placed.evidence[known < 0], *rehearsal)
+    evidence_weights = calibrate(placed.evidence[known < 0], *rehearsal, n_old=int(known.max()) + 1)
     own = _answers(placed, evidence_weights, torch.zeros(len(fitted), dtype=torch.bool))
     own.confidence[known >= 0] = 1
     model = Model(sphere, principal, principal.then(matrix), surroundings, clusters, evidence_weights, own, usual_fit, limits)

@@ -82,11 +82,12 @@ def _clarity(evidence: Tensor) -> float:
     return CLARITY_WEIGHT * float(evidence[:, 0].mean()) if len(evidence) else 0.0
 
 
-def calibrate(evidence: Tensor, rehearsed: Tensor, right: Tensor) -> Tensor:
+def calibrate(evidence: Tensor, rehearsed: Tensor, right: Tensor, n_old: int) -> Tensor:
     """The weights (3,) for the unlabelled rows' evidence. A rehearsal's evidence and rightness move the intercept."""
     prior = torch.tensor(EVIDENCE_WEIGHTS)
     shifts = torch.linspace(-4, 4, 161)[:, None]
     logits = rehearsed @ prior + _clarity(rehearsed) + shifts
     losses = F.binary_cross_entropy_with_logits(logits, right.float().expand_as(logits), reduction="none").sum(1)
+    losses *= min(1, 10 * n_old / max(len(right), 1))  # a class's rows go wrong together, so they count as ten at most
     best = shifts[(losses + shifts[:, 0].square() / (2 * 0.5**2)).argmin()]  # few answers move it little
     return prior + F.pad(best + _clarity(evidence if len(evidence) else rehearsed), (2, 0))

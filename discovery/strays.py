@@ -1,4 +1,4 @@
-"""Rows that must not make a class of their own: near-duplicates, and outliers.
+"""Rows that must not make a class of their own: near-duplicates, outliers, and strangers that come after the fit.
 
 Distances are 1 - cosine. Labels are (N,), -1 where unlabelled.
 """
@@ -17,6 +17,7 @@ from .space import nearest
 
 BURST_WIDTHS = (0.02, 0.05, 0.1, 0.17, 0.25)  # as shares of the distance between two images of one class
 COMPANY = 3  # the neighbours whose mean distance tells how alone a row is
+CLOSER = 0.06  # the least `_closer` of a stranger
 
 
 def class_width(z: Tensor, labels: Tensor) -> float:
@@ -108,3 +109,40 @@ class Surroundings(NamedTuple):
     def outliers(self, unit: Tensor) -> Tensor:
         """Which other rows (m,) have no company here, or little company and nothing like them among the labelled rows."""
         return self._are_outliers(unit, 1 - nearest(unit, self.rows, COMPANY)[0].mean(1))
+
+
+def _closer(z: Tensor, company: Tensor, others: Tensor) -> Tensor:
+    """log(distance to the nearest `others` / distance to the nearest of z[company]) (m,), averaged with that of those nearest."""
+    cosines, found = nearest(z, z[company], COMPANY + 1)
+    is_itself = company[found] == torch.arange(len(z))[:, None]
+    cosines, places = cosines.masked_fill(is_itself, -2).topk(COMPANY)
+    to_each_other = (1 - cosines.mean(1)).clamp(min=1e-6)
+    to_others = (1 - nearest(z, others, COMPANY)[0].mean(1)).clamp(min=1e-6)
+    closer = (to_others / to_each_other).log()
+    return (closer + closer[company[found.gather(1, places)]].mean(1)) / 2
+
+
+def _some_of_each(clusters: Tensor, counts: Tensor) -> Tensor:
+    """Up to counts[c] random rows of each cluster c."""
+    rows = torch.randperm(len(clusters), generator=torch.Generator().manual_seed(0))
+    return torch.cat([rows[clusters[rows] == c][:count] for c, count in enumerate(counts.tolist())])
+
+
+def strangers(z: Tensor, clusters: Tensor, is_distinct: Tensor, fitted: Tensor, members: Tensor) -> Tensor:
+    """Which further rows (m,) keep to themselves, as those of a class that the fit never saw do.
+
+    z, fitted: unit rows. clusters, members: their clusters. Many rows of a fitted class lie close by their number alone. So no
+    more of them count than were fitted, and the fitted rows, split in the same proportions, show how close chance brings them.
+    """
+    sizes = torch.bincount(members, minlength=int(clusters.max()) + 1)
+    company = _some_of_each(clusters.masked_fill(~is_distinct, -1), sizes)
+    if len(company) <= COMPANY:
+        return torch.zeros_like(is_distinct)
+
+    further = torch.bincount(clusters[company], minlength=len(sizes))
+    posing = _some_of_each(members, sizes * further // (sizes + further).clamp(min=1))
+    limit = CLOSER
+    if len(posing) > COMPANY:
+        rest = fitted[~torch.isin(torch.arange(len(fitted)), posing)]
+        limit = max(limit, float(_closer(fitted[posing], torch.arange(len(posing)), rest).quantile(0.95)))
+    return _closer(z, company, fitted) > limit

@@ -5,21 +5,38 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
+import discovery
 import losses
 import rta
 from cluster import BLOCK, estimate_k, kmeans
 
 DIM, TAGS = 512, 22_131
+WIDTHS = (768, 384)
+
+
+def _blobs(n: int, k: int, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Unit rows, their labels, and the classes' centres."""
+    torch.manual_seed(0)
+    centres, truth, z = F.normalize(torch.randn(k, dim), dim=1), torch.randint(k, (n,)), torch.empty(n, dim)
+    for block, classes in zip(z.split(BLOCK), truth.split(BLOCK), strict=True):
+        block.copy_(F.normalize(centres[classes] + torch.randn_like(block) * 1.5 / dim**0.5, dim=1))
+    return z, truth.where((truth < k // 2) & (torch.rand(n) < 0.5), -1), centres
+
+
+def discovering(n: int, k: int, peak: Callable[[], float]) -> dict[str, float]:
+    """All of discover.py's clustering, on rows as wide as its default encoders', with K not given."""
+    z, labels, _ = _blobs(n, k, sum(WIDTHS))
+    data_mb, start = peak(), time.perf_counter()
+    found = discovery.fit(z, labels, None, widths=WIDTHS).n_classes.k
+    return {"data_mb": data_mb, "discovery_s": time.perf_counter() - start, "discovery_mb": peak(), "k_estimate": found}
 
 
 def phases(n: int, k: int, peak: Callable[[], float]) -> dict[str, float]:
     """Each phase's seconds and the peak of memory so far, and the K that was estimated."""
-    torch.manual_seed(0)
-    centres, truth, z = F.normalize(torch.randn(k, DIM), dim=1), torch.randint(k, (n,)), torch.empty(n, DIM)
-    for block, classes in zip(z.split(BLOCK), truth.split(BLOCK), strict=True):
-        block.copy_(F.normalize(centres[classes] + torch.randn_like(block) * 1.5 / DIM**0.5, dim=1))
-    labels, tags = truth.where((truth < k // 2) & (torch.rand(n) < 0.5), -1), F.normalize(torch.randn(TAGS, DIM), dim=1)
+    z, labels, centres = _blobs(n, k, DIM)
+    tags = F.normalize(torch.randn(TAGS, DIM), dim=1)
     figures = {"data_mb": peak()}
     work: dict[str, Callable[[], object]] = {
         "kmeans": lambda: kmeans(z, k, labels),

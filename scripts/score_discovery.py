@@ -139,7 +139,9 @@ def unseen(task: Task, widths: list[int], rng: np.random.Generator) -> Figures:
     strangers = task.truth >= k - max(1, k // 10)
     rest = (task.labels < 0) & ~strangers & torch.from_numpy(rng.random(len(task.x)) < 0.2)
     model = discovery.fit(task.x[~strangers & ~rest], task.labels[~strangers & ~rest], None, widths=widths).model
-    flagged = [100 * float(model.sort(task.x[rows]).outliers.float().mean()) for rows in (strangers, rest)]
+    later = strangers | rest
+    outliers = model.sort(task.x[later]).outliers
+    flagged = [100 * float(outliers[rows[later]].float().mean()) for rows in (strangers, rest)]
     return dict(zip(("unseen flagged %", "rest flagged %"), flagged, strict=True))
 
 

@@ -121,6 +121,14 @@ def test_junk_is_flagged_and_makes_no_class_and_so_is_an_unseen_class():
     assert model.predict_outliers(x[truth == 8]).all() and model.predict_outliers(x[later & (truth < 8)]).mean() < 0.1
 
 
+def test_an_unseen_digit_is_known_by_its_company_and_many_seen_ones_are_not():
+    x, truth = load_digits(return_X_y=True)
+    fitted = (truth != 9) & (np.arange(len(x)) % 3 == 0)
+    model = Discovery().fit(x[fitted], np.where((truth < 5) & (np.arange(len(x)) % 2 == 0), truth, -1)[fitted])
+    flagged = model.predict_outliers(x[~fitted])
+    assert flagged[truth[~fitted] == 9].mean() > 0.6 and flagged[truth[~fitted] != 9].mean() < 0.1
+
+
 def test_confidence_is_near_the_accuracy_on_real_data():
     x, truth = load_digits(return_X_y=True)
     y = np.where((truth < 5) & (np.arange(len(x)) % 2 == 0), truth, -1)
