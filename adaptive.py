@@ -305,6 +305,8 @@ class DiscoverySelection(AdaptiveSelection):
         return discovery.fit(v, labels, k, self.settings.seed)
 
     def estimate(self, v: Tensor, labels: Tensor, validated: int) -> int:
+        if self.settings.k_rule == "accuracy":
+            return validated
         return self._discover(v, labels, None).n_classes.k
 
     def cluster(self, v: Tensor, labels: Tensor, k: int, k_given: bool) -> tuple[Clustering, dict[str, Any]]:

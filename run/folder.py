@@ -57,7 +57,14 @@ class Run:
         self.lock = FileLock(self.folder / ".lock")
         if parallel.rank() == 0:
             self._lock_folder()
+        try:
+            self._open(script)
+        except BaseException:
+            self.lock.release()
+            raise
 
+    def _open(self, script: Path | None) -> None:
+        s = self.settings
         file = self.folder / "config.json"
         self.stored = parallel.on_first(lambda: read_json(file) if file.exists() else {})
         self.finished = parallel.on_first((self.folder / "results.json").exists)

@@ -42,7 +42,8 @@ class Account:
 
 def _marked(tensor: Tensor, mark: str = "on_device") -> bool:
     with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), mark, False)
+        has_storage = tensor.layout == torch.strided
+        return has_storage and getattr(tensor.untyped_storage(), mark, False)
 
 
 def _mark(tensor: Tensor, mark: str = "on_device", value: bool = True) -> Tensor:

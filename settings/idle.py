@@ -30,7 +30,6 @@ def _conditions(settings: Settings) -> list[tuple[bool, str, str]]:
         (settings.alignment == "none", "nu", "without --alignment"),
         (settings.encoder_lr == 0, "cosine_encoder", "with --encoder-lr 0"),
         (settings.script == "ssr2" and settings.num_classes != "auto", "k_rule", "without --num-classes auto"),
-        (settings.discovers and settings.script == "ssr2", "k_rule", "without --clustering kmeans"),
         (not settings.starts_clustered, "clustering", "without --recipe adaptive"),
         (not settings.dataset, "curves", "on your own photos, which have no ground truth"),
         (settings.dataset in ("", "digits"), "data_root", "without a dataset on disk"),

@@ -1,5 +1,6 @@
 """Small random checkpoints, saved and loaded as a user's files would be, and photos that they can tell apart."""
 
+import os
 import shutil
 import string
 
@@ -12,6 +13,10 @@ from helpers import LAYERS, Trainer, paint_classes, roughen
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def save_siglip(folder, pieces):

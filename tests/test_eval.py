@@ -74,9 +74,9 @@ def test_an_image_is_not_its_own_neighbour_among_identical_ones():
 def test_predictions_on_labelled_images_are_not_scored(train, monkeypatch):
     honest, finish = train("ssr2", small=True).results, results.finish
 
-    def spoil(run, split, n_labelled, outcome, skipped):
+    def spoil(run, split, n_labelled, outcome, *rest):
         outcome.clusters[split.labels >= 0] = 5
-        finish(run, split, n_labelled, outcome, skipped)
+        finish(run, split, n_labelled, outcome, *rest)
 
     monkeypatch.setattr(results, "finish", spoil)
     assert train("ssr2", small=True).results["all"] == honest["all"]

@@ -43,7 +43,8 @@ def test_train_shows_its_loop_and_hardly_asks_which_method_it_is(script):
 )
 def test_every_run_writes_the_embeddings_of_all_its_images(script, flags, modalities, count, shared_trainer):
     stored = np.load(shared_trainer(script, *flags.split(), small=True).folder / "embeddings.npz")
-    assert set(stored) == {"format", "paths", *modalities} and len(set(stored["paths"])) == count
+    assert set(stored) == {"format", "paths", "hashes", "clusters", "labelled", *modalities}
+    assert len(set(stored["paths"])) == count
     for modality in modalities:
         np.testing.assert_allclose(np.linalg.norm(stored[modality], axis=1), np.ones(count), atol=1e-5)
     classes = np.array([path.split("/")[-2] for path in stored["paths"]])

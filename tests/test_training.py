@@ -42,7 +42,17 @@ def test_train_then_eval_on_six_separable_classes(script, small, train, capsys):
     result = finished.results
     assert (result["k"], result["k_source"], result["n_labelled"], result["n_unlabelled"]) == (6, "estimated", 12, 36)
     assert result["all"] >= 95 and result["baseline"]["all"] >= 95 and sum(result["trust"].values()) == pytest.approx(1)
-    assert list(finished.predictions[0]) == ["path", "cluster", "name", "known", "confidence"] and len(finished.predictions) == 36
+    assert list(finished.predictions[0]) == [
+        "path",
+        "cluster",
+        "name",
+        "known",
+        "confidence",
+        "outlier",
+        "second",
+        "duplicate_of",
+    ]
+    assert len(finished.predictions) == 36
     assert all((row["known"] == "true") == (f"/{row['name']}/" in row["path"]) for row in finished.predictions)
     capsys.readouterr()
     tables.main([str(finished.folder), "--format", "csv", "--columns", "all"])
@@ -74,8 +84,8 @@ def test_adaptive_training_moves_away_from_its_start(train):
 
 @pytest.mark.parametrize("whiten", ["on", "off"])
 def test_whitening_slows_the_towers_by_the_variance_s_share(whiten, train, monkeypatch):
-    seen, choose, set_rates = {}, adaptive.choose, training.set_rates
-    monkeypatch.setattr(adaptive, "choose", lambda h, *args: choose(seen.setdefault("h", h), *args))
+    seen, first, set_rates = {}, adaptive._first_clustering, training.set_rates
+    monkeypatch.setattr(adaptive, "_first_clustering", lambda job, h, *args: first(job, seen.setdefault("h", h), *args))
     monkeypatch.setattr(training, "set_rates", lambda optimizer, s, epoch: set_rates(optimizer, seen.setdefault("s", s), epoch))
     train("ssr2", "--epochs", 1, "--whiten", whiten, small=True)
     share = float(seen["h"].var(0, correction=0).sum() / seen["h"].square().mean(0).sum())

@@ -78,7 +78,7 @@ class Job:
     def number_of_classes(self, z: Tensor) -> int:
         """The given K, or else its estimate from the pool's unit embeddings."""
         seed, rule = self.settings.seed, self.settings.k_rule
-        if self.settings.discovers and not self.k:
+        if self.settings.discovers and not self.k and rule != "accuracy":
             return parallel.on_first(lambda: self.discover(z, self.pool.labels, None).n_classes.k)
         return self.k or parallel.on_first(lambda: estimate_k(z, self.pool.labels, self.n_old, seed=seed, rule=rule).k)
 
