@@ -127,9 +127,9 @@ def _next_command(run: Run) -> list[str]:
 
 
 def _review(run: Run, split: Split, z: Tensor, answers: Answers, collection: Collection | None) -> report.Review:
-    is_labelled = torch.from_numpy(split.labels >= 0)
-    is_open = ~is_labelled & ~answers.outliers & (answers.duplicate_of < 0)
-    suggested = label_next(z, answers.confidence, is_labelled, is_open, SUGGESTED).tolist()
+    labels = torch.from_numpy(split.labels)
+    is_open = (labels < 0) & ~answers.outliers & (answers.duplicate_of < 0)
+    suggested = label_next(z, answers.confidence, labels, is_open, SUGGESTED).tolist()
     if not collection:
         return report.Review(answers.outliers, answers.stand_ins, suggested)
     marked = np.flatnonzero(collection.are_junk()).tolist()

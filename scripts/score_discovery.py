@@ -155,7 +155,8 @@ def asking(task: Task, widths: list[int], rng: np.random.Generator) -> Figures:
             answers = fit.answers
             is_open = ~is_labelled & ~answers.outliers & (answers.duplicate_of < 0)
             if way == "suggested":
-                is_labelled[label_next(fit.model.sphere(task.x), answers.confidence, is_labelled, is_open, 20)] = True
+                labels = task.truth.masked_fill(~is_labelled, -1)
+                is_labelled[label_next(fit.model.sphere(task.x), answers.confidence, labels, is_open, 20)] = True
             else:
                 is_labelled[rng.permutation(np.flatnonzero(~is_labelled))[:20]] = True
             known = task.truth[is_labelled].unique(return_inverse=True)[1]

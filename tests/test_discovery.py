@@ -191,5 +191,5 @@ def test_held_out_cosines_leave_the_row_out(seed):
 
 def test_the_photos_to_label_next_are_varied():
     x, truth, y = blobs(8, 20, 3)
-    picks = label_next(x, torch.full((len(x),), 0.5), y >= 0, y < 0, 5)
+    picks = label_next(x, torch.full((len(x),), 0.5), y, y < 0, 5)
     assert sorted(truth[picks].tolist()) == [3, 4, 5, 6, 7]
