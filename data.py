@@ -488,8 +488,8 @@ def _prepare_pillow() -> list[str]:
     if Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_JPEG_PIXELS // 2)  # Pillow refuses twice this
     PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
-    # Pillow's blocks of 16 MB would stay with each thread that once held a large image. Blocks of this size go back at once.
-    Image.core.set_block_size(max(Image.core.get_block_size(), 2**26))
+    # glibc lets a thread keep freed blocks of up to 64 MB. A large image in one block goes back to the system at once.
+    Image.core.set_block_size(max(Image.core.get_block_size(), 2**30))
     Image.init()
     return [name for name in Image.ID if name != "EPS"]
 
@@ -598,16 +598,17 @@ def _rgb(part: Image.Image, profile: bytes | None) -> Image.Image:
 
 
 def _shrunk(file: Image.Image, convert: Callable[[Image.Image], Image.Image], at_least: int) -> Image.Image:
-    """A large image is converted and shrunk in strips, so that it is never copied whole."""
+    """A large image is converted and shrunk in tiles, so that it is never copied whole."""
     pixels = file.width * file.height
     if pixels <= KEPT_PIXELS:
         return convert(file)
     factor = max(min(file.size) // at_least, math.ceil(math.sqrt(pixels / KEPT_PIXELS)))
     result = Image.new("RGB", (math.ceil(file.width / factor), math.ceil(file.height / factor)))
-    rows = factor * max(1, 2**20 // (file.width * factor))
-    for top in range(0, file.height, rows):
-        strip = file.crop((0, top, file.width, min(top + rows, file.height)))
-        result.paste(convert(strip).reduce(factor), (0, top // factor))
+    side = factor * max(1, 512 // factor)
+    for top in range(0, file.height, side):
+        for left in range(0, file.width, side):
+            tile = file.crop((left, top, min(left + side, file.width), min(top + side, file.height)))
+            result.paste(convert(tile).reduce(factor), (left // factor, top // factor))
     return result
 
 

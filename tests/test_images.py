@@ -143,7 +143,7 @@ def test_a_200_megapixel_jpeg_is_decoded_small(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "P", "I;16"])
-def test_shrinking_in_strips_gives_the_whole_image_shrunk(mode, tmp_path, monkeypatch):
+def test_shrinking_in_tiles_gives_the_whole_image_shrunk(mode, tmp_path, monkeypatch):
     large = Image.fromarray(GREY).resize((1500, 1003))
     (Image.fromarray(np.asarray(large) * np.uint16(257)) if mode == "I;16" else large.convert(mode)).save(tmp_path / "x.png")
     monkeypatch.setattr(data, "KEPT_PIXELS", 10**6)
