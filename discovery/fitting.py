@@ -247,7 +247,7 @@ def fit(
     if unseen.any():
         outliers[unseen] = surroundings.outliers(unit[unseen])
     fitted = fitted[~astray]
-    surroundings = surroundings._replace(rows=unit[fitted], labelled=labels[fitted] >= 0)
+    surroundings = surroundings.of(~astray)
 
     rows, known = _Rows(reduced[fitted], switches or Switches(), seed), labels[fitted]
     matrix, graph = rows.whiten(known)

@@ -17,6 +17,8 @@ from .space import nearest
 
 BURST_WIDTHS = (0.02, 0.05, 0.1, 0.17, 0.25)  # as shares of the distance between two images of one class
 COMPANY = 3  # the neighbours whose mean distance tells how alone a row is
+CROWD = 0.075  # would-be outliers that lie together, and are this share of all rows, are a class
+TOGETHER = 0.6  # their distance to each other, at most, as a share of that to the labels
 CLOSER = 0.06  # the least `_closer` of a stranger
 
 
@@ -33,9 +35,9 @@ def class_width(z: Tensor, labels: Tensor) -> float:
     return 2 * float(1 - nearest(distinct, distinct, COMPANY, skip_self=len(distinct) > 1)[0][:, -1].median())
 
 
-def _components(distances: Tensor, neighbours: Tensor, within: float) -> Tensor:
-    rows, columns = (distances < within).nonzero(as_tuple=True)
-    links = coo_array((np.ones(len(rows)), (rows.numpy(), neighbours[rows, columns].numpy())), shape=(len(distances),) * 2)
+def _components(is_linked: Tensor, neighbours: Tensor) -> Tensor:
+    rows, columns = is_linked.nonzero(as_tuple=True)
+    links = coo_array((np.ones(len(rows)), (rows.numpy(), neighbours[rows, columns].numpy())), shape=(len(is_linked),) * 2)
     return torch.from_numpy(connected_components(links, directed=False)[1]).long()
 
 
@@ -57,7 +59,7 @@ def bursts(z: Tensor, width: float) -> Tensor:
     cosines, neighbours = nearest(z, z, 16, skip_self=True)
     for share in BURST_WIDTHS:
         reach = share * width
-        near, wider = (_components(1 - cosines, neighbours, within) for within in (reach, 1.5 * reach))
+        near, wider = (_components(1 - cosines < within, neighbours) for within in (reach, 1.5 * reach))
         means, sizes = class_means(z, near, int(near.max()) + 1)
         is_narrow = 1 - means.square().sum(1) < reach  # the mean distance between its rows
         is_burst = is_narrow[near] & (sizes[near] == torch.bincount(wider)[wider])
@@ -75,20 +77,34 @@ def stand_ins(groups: Tensor, labels: Tensor, rank: Tensor) -> Tensor:
     return torch.where(labels >= 0, own_label, chosen)
 
 
+def _crowds(neighbours: Tensor, candidates: Tensor, loneliness: Tensor) -> Tensor:
+    """For each row (n,) of a crowd, the greatest loneliness in that crowd; 0 for the others.
+
+    A crowd is a large group of the candidates (n,), linked by being among each other's `neighbours` (n, m).
+    """
+    is_mutual = (neighbours[neighbours] == torch.arange(len(neighbours))[:, None, None]).any(2)
+    groups = _components(is_mutual & candidates[:, None] & candidates[neighbours], neighbours)
+    is_crowd = torch.bincount(groups) >= max(2 * COMPANY, CROWD * len(groups))
+    greatest = torch.zeros(len(is_crowd)).scatter_reduce(0, groups, loneliness, "amax")
+    return (greatest * is_crowd)[groups]
+
+
 class Surroundings(NamedTuple):
     """The unit rows that others are measured against, and what is usual among them."""
 
     rows: Tensor  # (n, d)
     labelled: Tensor  # (n,) bool
     limits: Tensor  # (3,): alone, somewhat alone, and far from every labelled row
+    allowed: Tensor  # (n,): the loneliness that is no fault next to each row, which is 0 outside crowds
 
     @classmethod
     def fit(cls, unit: Tensor, labels: Tensor) -> tuple["Surroundings", Tensor]:
         """Also returns which of the rows (n,) are outliers."""
         known = labels >= 0
         if len(unit) < 4 * COMPANY:
-            return cls(unit, known, torch.full((3,), torch.inf)), torch.zeros_like(known)
-        loneliness = 1 - nearest(unit, unit, COMPANY, skip_self=True)[0].mean(1)
+            return cls(unit, known, torch.full((3,), torch.inf), torch.zeros(len(unit))), torch.zeros_like(known)
+        cosines, neighbours = nearest(unit, unit, 2 * COMPANY, skip_self=True)
+        loneliness = 1 - cosines[:, :COMPANY].mean(1)
         median = loneliness.median()
         spread = loneliness.quantile(0.75) - loneliness.quantile(0.25)
 
@@ -98,17 +114,30 @@ class Surroundings(NamedTuple):
         far = to_others.quantile(0.5) + 1.7 * (to_others.quantile(0.9) - to_others.quantile(0.5))
 
         limits = torch.stack([median + (2.5 * spread).maximum(0.5 * median), median + 0.3 * spread, far])
-        surroundings = cls(unit, known, limits)
-        return surroundings, surroundings._are_outliers(unit, loneliness) & ~known
+        surroundings = cls(unit, known, limits, torch.zeros(len(unit)))
+        is_astray = surroundings._are_astray(unit, loneliness) & ~known
 
-    def _are_outliers(self, unit: Tensor, loneliness: Tensor) -> Tensor:
+        # In a small collection, a whole class can be far from the labels and more varied than the others.
+        to_labels = surroundings._to_labels(unit)
+        candidates = (is_astray | (to_labels > far)) & (loneliness < TOGETHER * to_labels)
+        allowed = _crowds(neighbours, candidates, loneliness)
+        return surroundings._replace(allowed=allowed), is_astray & (loneliness > allowed)
+
+    def _to_labels(self, unit: Tensor) -> Tensor:
+        return 1 - nearest(unit, self.rows[self.labelled], 1)[0][:, 0]
+
+    def _are_astray(self, unit: Tensor, loneliness: Tensor) -> Tensor:
         alone, somewhat_alone, far = self.limits
-        is_far = 1 - nearest(unit, self.rows[self.labelled], 1)[0][:, 0] > far
-        return (loneliness > alone) | (is_far & (loneliness > somewhat_alone))
+        return (loneliness > alone) | ((self._to_labels(unit) > far) & (loneliness > somewhat_alone))
+
+    def of(self, rows: Tensor) -> "Surroundings":
+        return Surroundings(self.rows[rows], self.labelled[rows], self.limits, self.allowed[rows])
 
     def outliers(self, unit: Tensor) -> Tensor:
         """Which other rows (m,) have no company here, or little company and nothing like them among the labelled rows."""
-        return self._are_outliers(unit, 1 - nearest(unit, self.rows, COMPANY)[0].mean(1))
+        cosines, neighbours = nearest(unit, self.rows, COMPANY)
+        loneliness = 1 - cosines.mean(1)
+        return self._are_astray(unit, loneliness) & (loneliness > self.allowed[neighbours[:, 0]])
 
 
 def _closer(z: Tensor, company: Tensor, others: Tensor) -> Tensor:

@@ -228,7 +228,7 @@ def finish(
 
 def summary(folder: Path, result: dict[str, Any]) -> str:
     lines = [f"K = {result['k']} ({result['k_source']}): {result['n_old']} known and {result['k'] - result['n_old']} new classes"]
-    if "k_range" in result and result["k_source"] == "estimated":
+    if "k_range" in result and result["k_range"][0] < result["k_range"][1]:
         lines[0] += "; K is plausibly from {} to {}".format(*result["k_range"])
     if result.get("n_outliers") or result.get("n_duplicates"):
         lines.append(f"{result['n_outliers']:,} outliers, {result['n_duplicates']:,} near-duplicates")

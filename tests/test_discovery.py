@@ -121,6 +121,15 @@ def test_junk_is_flagged_and_makes_no_class_and_so_is_an_unseen_class():
     assert model.predict_outliers(x[truth == 8]).all() and model.predict_outliers(x[later & (truth < 8)]).mean() < 0.1
 
 
+def test_a_class_that_is_more_varied_than_the_others_is_not_junk():
+    x, truth, y = blobs(6, 30, 3, spread=0.04)
+    x[truth == 5] = blobs(6, 30, 3, spread=0.09)[0][truth == 5]
+    later = torch.arange(len(x)) % 6 == 5
+    model = Discovery().fit(x[~later], y[~later])
+    assert model.n_classes_ == 6 and not model.outliers_[truth[~later] == 5].any()
+    assert model.predict_outliers(x[later & (truth == 5)]).mean() < 0.5
+
+
 def test_an_unseen_digit_is_known_by_its_company_and_many_seen_ones_are_not():
     x, truth = load_digits(return_X_y=True)
     fitted = (truth != 9) & (np.arange(len(x)) % 3 == 0)
