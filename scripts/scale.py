@@ -16,7 +16,7 @@ DIM, TAGS = 512, 22_131
 WIDTHS = (768, 384)
 
 
-def _blobs(n: int, k: int, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+def blobs(n: int, k: int, dim: int) -> tuple[Tensor, Tensor, Tensor]:
     """Unit rows, their labels, and the classes' centres."""
     torch.manual_seed(0)
     centres, truth, z = F.normalize(torch.randn(k, dim), dim=1), torch.randint(k, (n,)), torch.empty(n, dim)
@@ -27,7 +27,7 @@ def _blobs(n: int, k: int, dim: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def discovering(n: int, k: int, peak: Callable[[], float]) -> dict[str, float]:
     """All of discover.py's clustering, on rows as wide as its default encoders', with K not given."""
-    z, labels, _ = _blobs(n, k, sum(WIDTHS))
+    z, labels, _ = blobs(n, k, sum(WIDTHS))
     data_mb, start = peak(), time.perf_counter()
     found = discovery.fit(z, labels, None, widths=WIDTHS).n_classes.k
     return {"data_mb": data_mb, "discovery_s": time.perf_counter() - start, "discovery_mb": peak(), "k_estimate": found}
@@ -35,7 +35,7 @@ def discovering(n: int, k: int, peak: Callable[[], float]) -> dict[str, float]:
 
 def phases(n: int, k: int, peak: Callable[[], float]) -> dict[str, float]:
     """Each phase's seconds and the peak of memory so far, and the K that was estimated."""
-    z, labels, centres = _blobs(n, k, DIM)
+    z, labels, centres = blobs(n, k, DIM)
     tags = F.normalize(torch.randn(TAGS, DIM), dim=1)
     figures = {"data_mb": peak()}
     work: dict[str, Callable[[], object]] = {
