@@ -5,7 +5,7 @@ PYTHON ?= python3
 install: .venv/installed
 
 test: .venv/installed
-	.venv/bin/python -m pytest -n auto --maxprocesses 4
+	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 demo: .venv/installed
 	.venv/bin/python train_ssr2.py --preset small --dataset digits

@@ -210,6 +210,10 @@ def pretend(kind: str = "cuda", free_bytes: float = 23e9, bf16: bool = True) -> 
     device = Device(kind)
     empty, autocast, autocast_enabled = torch.empty, torch.autocast, torch.is_autocast_enabled
 
+    # `with torch.device(…)` lists the functions that it redirects at its first use, and must not find our stand-in.
+    with torch.device("meta"):
+        torch.empty(0)
+
     def empty_or_pinned(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Tensor:
         return _mark(empty(*args, **kwargs), "pinned", pin_memory)
 
