@@ -5,7 +5,7 @@ PYTHON ?= python3
 install: .venv/installed
 
 test: .venv/installed
-	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 demo: .venv/installed
 	.venv/bin/python train_ssr2.py --preset small --dataset digits
@@ -17,5 +17,5 @@ lint: .venv/installed
 
 .venv/installed: requirements.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install -r requirements.txt hatchling hypothesis mypy open_clip_torch playwright pytest pytest-xdist ruff tensorboard
+	.venv/bin/pip install $(PIP_FLAGS) -r requirements.txt hatchling hypothesis mypy open_clip_torch playwright pytest pytest-xdist ruff tensorboard
 	touch $@

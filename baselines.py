@@ -23,12 +23,14 @@ from settings import Settings
 from training import Job, Outcome
 from training.selection import Features, Recipe, Record, Selection, clustered
 
+GCD_WIDTH = 65_536  # of the last layer of GCD's head
+
 
 def projection_head(settings: Settings, dim: int) -> ProjectionHead | None:
     """The head behind which GCD and SimGCD take their contrastive loss."""
     if settings.method not in ("gcd", "simgcd") or settings.representation != "contrastive":
         return None
-    return ProjectionHead(dim, wide=65536 if settings.method == "gcd" else 0)
+    return ProjectionHead(dim, wide=GCD_WIDTH if settings.method == "gcd" else 0)
 
 
 class SemiSupervisedKMeans(Recipe):

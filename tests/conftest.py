@@ -1,5 +1,6 @@
 """Small random checkpoints, saved and loaded as a user's files would be, and photos that they can tell apart."""
 
+import gc
 import os
 import shutil
 import string
@@ -17,6 +18,16 @@ hypothesis.settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk the libraries' objects again
+
+
+@pytest.fixture(autouse=True)
+def narrow_gcd_head(monkeypatch):
+    """At its true width, which test_released.py keeps, the head costs ten times the rest of a run on these small models."""
+    monkeypatch.setattr("baselines.GCD_WIDTH", 512)
 
 
 def save_siglip(folder, pieces):

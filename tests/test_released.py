@@ -20,6 +20,11 @@ RELEASED = "d68a9cf"
 FLAGS = json.loads((ROOT / "tests/golden/interface.json").read_text())["flags"]
 
 
+@pytest.fixture
+def narrow_gcd_head():
+    """Here the head keeps its true width."""
+
+
 @pytest.mark.parametrize("name", RELEASED_MODULES)
 def test_released_names_keep_their_place_and_their_arguments(name):
     module = importlib.import_module(name)
