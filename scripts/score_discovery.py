@@ -10,7 +10,8 @@ Each dataset is FOLDER/<name>/train/<class>/*. The first half of its classes are
     tail     as half, with the classes cut down by factors from 1 to 10
     messy    as half, plus bursts, copies of a tenth of the images, and 5% junk from the other datasets
     unseen   a tenth of the classes and a fifth of the unlabelled images come later: how many of each are flagged?
-    asking   three rounds of 20 labels on top of `three`: what do suggested photos gain, and what random ones?
+    asking   three rounds of 20 labels on top of `half`: what do suggested photos gain, and what random ones?
+    asking3  the same on top of `three`
     growing  a tenth more photos arrive: how many of the earlier ones stay in their class?
 """
 
@@ -41,7 +42,7 @@ from launch import one_line_errors
 from settings import CACHE_DIR, Settings
 
 CONDITIONS = ("half", "three", "tail", "messy")
-TRIALS = ("unseen", "asking", "growing")
+TRIALS = ("unseen", "asking", "asking3", "growing")
 Figures = dict[str, float]
 
 
@@ -93,7 +94,7 @@ class Datasets:
         k = int(truth.max()) + 1
         if seed:
             truth = torch.from_numpy(rng.permutation(k))[truth]
-        if condition in ("three", "asking"):
+        if condition in ("three", "asking3"):
             return Task(x, _labels(truth, lambda n: min(3, n - 1), rng), truth)
         if condition == "tail":
             members = [rng.permutation(np.flatnonzero(truth == c)) for c in range(k)]
@@ -187,7 +188,7 @@ def score(datasets: Datasets, condition: str, seeds: list[int], with_kmeans: boo
         for seed in seeds:
             task = datasets.task(name, condition, seed)
             if condition in TRIALS:
-                trial = {"unseen": unseen, "asking": asking, "growing": growing}[condition]
+                trial = {"unseen": unseen, "asking": asking, "asking3": asking, "growing": growing}[condition]
                 runs.append(trial(task, widths, np.random.default_rng(seed)))
             else:
                 runs.append(by_discovery(task, widths) | (by_kmeans(task) if with_kmeans else {}))
