@@ -1,6 +1,6 @@
 """Time our training steps beside plain ones (scripts/plain.py) at the papers' shapes. Nothing is downloaded.
 
-    python bench.py --json bench.json        # on two CPU cores: a quarter of an hour, and 14 GB for the plain step
+    python bench.py --json bench.json        # on two CPU cores: 20 minutes, and 14 GB for the plain step
     python bench.py --only ssr2_cached       # one case, for profiling
     python bench.py --host                   # what a step on a GPU asks of the host; needs no GPU
     python bench.py --scale                  # retrieval, selection and clustering at ImageNet-1K's size
