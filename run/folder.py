@@ -13,7 +13,7 @@ from torch import Tensor
 import files
 import parallel
 from console import warn
-from settings import AS_RELEASED, Settings, option, restore
+from settings import AS_RELEASED, FORMER_DEFAULTS, Settings, option, restore
 
 from .board import Board
 from .source import ROOT, commit, source_hash
@@ -33,13 +33,30 @@ _OURS = (
 )
 
 
+def _former_defaults(settings: Settings, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored run's values of the flags that both commands leave at their default, where that default has changed."""
+    stored = config["settings"]
+    kind = (settings.method, settings.preset, settings.recipe)
+    if kind != (stored.get("method"), stored.get("preset"), stored.get("recipe")):
+        return {}
+    kept = {}
+    for name, former in FORMER_DEFAULTS.get(kind, {}).items():
+        chosen = name in config["changes"] or name in settings.changes()
+        if stored[name] == former and not chosen:
+            warn(f"{settings.out} keeps its {option(name)} {former}: for {getattr(settings, name)}, give another --out")
+            kept[name] = former
+    return kept
+
+
 def as_stored(settings: Settings) -> Settings:
-    """A run that began before a flag existed goes on as it began, whatever that flag's default is now."""
+    """A run that began before a flag existed, or under another default, goes on as it began."""
     file = Path(settings.out) / "config.json"
     if not file.exists():
         return settings
-    stored = read_json(file)["settings"]
+    config = read_json(file)
+    stored = config["settings"]
     earlier: dict[str, Any] = {name: value for name, value in AS_RELEASED.items() if name not in stored}
+    earlier |= _former_defaults(settings, config)
     return replace(settings, **earlier)
 
 

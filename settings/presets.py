@@ -53,6 +53,8 @@ def _by_preset(preset: str, method: str, dataset: str, recipe: str, retrieves: b
     values: dict[str, Any] = {}
     if preset == "siglip":
         values = _SIGLIP | {"retriever": "backbone" if retrieves else ""}
+    if (preset, method) == ("siglip", "vlc"):
+        values |= {"lr": 0.01, "encoder_lr": 0.01}  # at GCD's 0.1, all images collapse to one embedding
     if preset == "small":
         values = _SMALL | {"retriever": "microsoft/resnet-50" if retrieves else ""}
         values["image_size"] = 56 if dataset == "digits" else 168

@@ -1,11 +1,12 @@
 """The siglip preset: one trunk for the backbone and the retriever, and shortlists for slow text."""
 
 import itertools
+import json
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import read_csv, unit
+from helpers import read_csv, refusal, unit
 
 import encoders
 import predict
@@ -34,6 +35,33 @@ def on_siglip(weights):
         "--retriever",
         "backbone",
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "rates"),
+    [("--preset siglip", (0.01, 0.01)), ("--preset siglip --recipe adaptive", (0.01, 0.001)), ("--preset paper", (0.1, 0.1))],
+)
+def test_vlc_departs_from_the_paper_s_rates_only_where_they_are_known_to_fail(flags, rates):
+    chosen = settings.parse("vlc", ["--dataset", "flowers", *flags.split()])
+    assert (chosen.lr, chosen.encoder_lr) == rates
+
+
+def test_a_run_under_the_former_default_rates_is_still_the_same_run(train, weights, tmp_path, capsys):
+    out = tmp_path / "run"
+    first = train("vlc", *on_siglip(weights), "--lr", 0.1, "--encoder-lr", 0.1, out=out)
+    assert "--lr 0.1, not 0.01" in refusal(train, "vlc", *on_siglip(weights), out=out)  # those rates were asked for
+
+    config = json.loads((out / "config.json").read_text())
+    del config["changes"]["lr"], config["changes"]["encoder_lr"]
+    (out / "config.json").write_text(json.dumps(config))
+    assert "--lr 0.1, not 0.05" in refusal(train, "vlc", *on_siglip(weights), "--lr", 0.05, out=out)
+    assert "--method 'vlc', not 'ssr2'" in refusal(train, "ssr2", *on_siglip(weights), out=out)
+    assert "keeps its --lr" not in capsys.readouterr().err
+
+    (out / "results.json").unlink()
+    (out / "checkpoint.safetensors").unlink()
+    assert train("vlc", *on_siglip(weights), out=out).same_weights(first)
+    assert capsys.readouterr().err.count("keeps its --lr 0.1") == 1
 
 
 @pytest.fixture
