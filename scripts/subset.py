@@ -5,13 +5,26 @@ python scripts/subset.py photos/flowers eight --classes 8 --seed 3 --inbox
 
 import argparse
 import random
+import sys
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import data
 
 
 def link(files: list[Path], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for file in files:
         (folder / file.name).symlink_to(file.resolve())
+
+
+def link_labelled(source: Path, known_classes: int, target: Path) -> None:
+    """A benchmark made of a split's labelled images alone: settings can be compared on it without any other label."""
+    split = data.load_split("folder", source, known_classes)
+    for path, label in zip(split.paths, split.labels, strict=True):
+        if label >= 0:
+            link([Path(path)], target / "train" / split.old_classes[label])
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -26,9 +39,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--inbox", action="store_true", help="make sorted/ of five images of half the classes, and inbox/ of the rest"
     )
+    parser.add_argument(
+        "--labelled-of", type=int, metavar="N", help="instead, keep just the images that --known-classes N labels"
+    )
     args = parser.parse_args(argv)
     if args.target.exists() or not (args.source / "train").is_dir():
         parser.error("give a source that holds train/, and a target that does not exist yet")
+    if args.labelled_of:
+        link_labelled(args.source, args.labelled_of, args.target)
+        return
     rng, classes = random.Random(args.seed or 0), sorted((args.source / "train").iterdir())
     classes = classes[: args.classes] if args.seed is None else rng.sample(classes, args.classes or len(classes))
     shares = [0.1 ** (args.tail * i / max(1, len(classes) - 1)) for i in range(len(classes))]

@@ -6,11 +6,12 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import both_scripts, copy_of_the_checkout, read_csv, refusal
+from helpers import both_scripts, copy_of_the_checkout, paint_classes, read_csv, refusal
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import data
@@ -21,6 +22,7 @@ import run
 import settings
 import train_ssr2
 import train_vlc
+from scripts import subset
 
 
 @pytest.mark.parametrize("script", [train_ssr2, train_vlc])
@@ -243,3 +245,14 @@ def test_a_residual_start_is_the_frozen_embedding(train):
     frozen = embeddings("--method", "kmeans")
     np.testing.assert_allclose(embeddings("--residual", "on"), frozen, atol=1e-5)
     assert not np.allclose(embeddings(), frozen, atol=0.1)
+
+
+def test_a_benchmark_of_the_labelled_images_holds_no_other(tmp_path):
+    paint_classes(tmp_path / "all" / "train", classes=5, each=8)
+    subset.main([str(tmp_path / "all"), str(tmp_path / "part"), "--labelled-of", "3"])
+
+    whole = data.load_split("folder", tmp_path / "all", 3)
+    labelled = {Path(path).parts[-2:] for path in np.array(whole.paths)[whole.labels >= 0]}
+    linked = {file.parts[-2:] for file in (tmp_path / "part").rglob("*.png")}
+    assert len(linked) == 12
+    assert linked == labelled
