@@ -102,11 +102,12 @@ def _evening(z: Tensor) -> Tensor:
 
     The strongest tell fruit from milk cartons, and would drown those that tell one apple from another.
     """
-    variances, directions = torch.linalg.eigh(z.T @ z / len(z))
+    # With very few rows most directions hold only rounding errors, on which float32's eigh can fail.
+    variances, directions = torch.linalg.eigh((z.T @ z / len(z)).double())
     noise = variances[variances >= 1e-4 * variances.max()].median().clamp(min=1e-12)
     ratios = (variances / noise).clamp(min=1e-6)
     signal_share = (1 - 0.8 / ratios).clamp(min=0.02)
-    return directions * (signal_share / (1 + 0.1 * ratios)).sqrt()
+    return (directions * (signal_share / (1 + 0.1 * ratios)).sqrt()).float()
 
 
 def whitening(x: Tensor, labels: Tensor, stand_in: Tensor) -> Tensor:
