@@ -21,6 +21,9 @@ def link(files: list[Path], folder: Path) -> None:
 
 def link_labelled(source: Path, known_classes: int, target: Path) -> None:
     """A benchmark made of a split's labelled images alone: settings can be compared on it without any other label."""
+    total = sum(folder.is_dir() for folder in (source / "train").iterdir())
+    if not 1 <= known_classes <= total:
+        sys.exit(f"give --labelled-of N, from 1 to the {total} classes in {source}")
     split = data.load_split("folder", source, known_classes)
     for path, label in zip(split.paths, split.labels, strict=True):
         if label >= 0:
@@ -45,7 +48,9 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.target.exists() or not (args.source / "train").is_dir():
         parser.error("give a source that holds train/, and a target that does not exist yet")
-    if args.labelled_of:
+    if args.labelled_of is not None:
+        if args.tail or args.test or args.inbox or {args.classes, args.seed, args.each} != {None}:
+            sys.exit("--labelled-of chooses the images by itself: give it no other flag")
         link_labelled(args.source, args.labelled_of, args.target)
         return
     rng, classes = random.Random(args.seed or 0), sorted((args.source / "train").iterdir())

@@ -256,3 +256,10 @@ def test_a_benchmark_of_the_labelled_images_holds_no_other(tmp_path):
     linked = {file.parts[-2:] for file in (tmp_path / "part").rglob("*.png")}
     assert len(linked) == 12
     assert linked == labelled
+
+
+@pytest.mark.parametrize(("flags", "cure"), [("0", "from 1 to the 2"), ("3", "from 1 to the 2"), ("1 --seed 0", "no other flag")])
+def test_a_benchmark_of_the_labelled_images_refuses_what_it_cannot_make(flags, cure, tmp_path):
+    paint_classes(tmp_path / "all" / "train", classes=2, each=2)
+    assert cure in refusal(subset.main, [str(tmp_path / "all"), str(tmp_path / "part"), "--labelled-of", *flags.split()])
+    assert not (tmp_path / "part").exists()
