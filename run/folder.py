@@ -42,9 +42,9 @@ def _former_defaults(settings: Settings, config: Mapping[str, Any]) -> dict[str,
     kept = {}
     for name, former in FORMER_DEFAULTS.get(kind, {}).items():
         chosen = name in config["changes"] or name in settings.changes()
-        if stored[name] == former and not chosen:
-            warn(f"{settings.out} keeps its {option(name)} {former}: for {getattr(settings, name)}, give another --out")
-            kept[name] = former
+        if stored[name] in former and not chosen:
+            warn(f"{settings.out} keeps its {option(name)} {stored[name]}: for {getattr(settings, name)}, give another --out")
+            kept[name] = stored[name]
     return kept
 
 

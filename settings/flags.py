@@ -15,7 +15,7 @@ LOCAL = ("device", "cache_dir", "out", "export", "export_as", "name", "tensorboa
 # What runs did before a flag existed, where that is not the flag's default.
 AS_RELEASED = {"preprocessing": "standard", "clustering": "kmeans"}
 # Defaults that stored runs may have and new ones do not, by method, preset and recipe.
-FORMER_DEFAULTS = {("vlc", "siglip", "paper"): {"lr": 0.1, "encoder_lr": 0.1}}
+FORMER_DEFAULTS = {("vlc", "siglip", "paper"): {"lr": (0.1, 0.01), "encoder_lr": (0.1, 0.01), "residual": ("auto",)}}
 # The training scripts' flags that discover.py has too.
 _OF_DISCOVER = """dataset data_root known_classes labelled unlabelled method num_classes seed device cache_dir out export
 export_as precision retriever vocabulary old_classes labelled_share split_seed name previous"""

@@ -53,8 +53,9 @@ def _by_preset(preset: str, method: str, dataset: str, recipe: str, retrieves: b
     values: dict[str, Any] = {}
     if preset == "siglip":
         values = _SIGLIP | {"retriever": "backbone" if retrieves else ""}
-    if (preset, method) == ("siglip", "vlc"):
-        values |= {"lr": 0.01, "encoder_lr": 0.01}  # at GCD's 0.1, all images collapse to one embedding
+    if (preset, method, recipe) == ("siglip", "vlc", "paper"):
+        # Chosen on labelled images alone (docs/results.md). At GCD's rate, all images collapse to one embedding.
+        values |= {"lr": 1e-3, "encoder_lr": 1e-3, "residual": "on"}
     if preset == "small":
         values = _SMALL | {"retriever": "microsoft/resnet-50" if retrieves else ""}
         values["image_size"] = 56 if dataset == "digits" else 168

@@ -38,30 +38,37 @@ def on_siglip(weights):
 
 
 @pytest.mark.parametrize(
-    ("flags", "rates"),
-    [("--preset siglip", (0.01, 0.01)), ("--preset siglip --recipe adaptive", (0.01, 0.001)), ("--preset paper", (0.1, 0.1))],
+    ("flags", "expected"),
+    [
+        ("--preset siglip", (0.001, 0.001, "on")),
+        ("--preset siglip --recipe adaptive", (0.01, 0.001, "auto")),
+        ("--preset paper", (0.1, 0.1, "auto")),
+    ],
 )
-def test_vlc_departs_from_the_paper_s_rates_only_where_they_are_known_to_fail(flags, rates):
+def test_vlc_departs_from_the_paper_s_rates_only_where_they_are_known_to_fail(flags, expected):
     chosen = settings.parse("vlc", ["--dataset", "flowers", *flags.split()])
-    assert (chosen.lr, chosen.encoder_lr) == rates
+    assert (chosen.lr, chosen.encoder_lr, chosen.residual) == expected
 
 
-def test_a_run_under_the_former_default_rates_is_still_the_same_run(train, weights, tmp_path, capsys):
+@pytest.mark.parametrize("rate", [0.1, 0.01])
+def test_a_run_under_former_defaults_is_still_the_same_run(rate, train, weights, tmp_path, capsys):
     out = tmp_path / "run"
-    first = train("vlc", *on_siglip(weights), "--lr", 0.1, "--encoder-lr", 0.1, out=out)
-    assert "--lr 0.1, not 0.01" in refusal(train, "vlc", *on_siglip(weights), out=out)  # those rates were asked for
+    first = train("vlc", *on_siglip(weights), "--lr", rate, "--encoder-lr", rate, "--residual", "auto", out=out)
+    assert f"--lr {rate}, not 0.001" in refusal(train, "vlc", *on_siglip(weights), out=out)  # those rates were asked for
 
     config = json.loads((out / "config.json").read_text())
-    del config["changes"]["lr"], config["changes"]["encoder_lr"]
+    del config["changes"]["lr"], config["changes"]["encoder_lr"], config["changes"]["residual"]
     (out / "config.json").write_text(json.dumps(config))
-    assert "--lr 0.1, not 0.05" in refusal(train, "vlc", *on_siglip(weights), "--lr", 0.05, out=out)
+    assert f"--lr {rate}, not 0.05" in refusal(train, "vlc", *on_siglip(weights), "--lr", 0.05, out=out)
     assert "--method 'vlc', not 'ssr2'" in refusal(train, "ssr2", *on_siglip(weights), out=out)
     assert "keeps its --lr" not in capsys.readouterr().err
 
     (out / "results.json").unlink()
     (out / "checkpoint.safetensors").unlink()
     assert train("vlc", *on_siglip(weights), out=out).same_weights(first)
-    assert capsys.readouterr().err.count("keeps its --lr 0.1") == 1
+    warnings = capsys.readouterr().err
+    assert warnings.count(f"keeps its --lr {rate}") == 1
+    assert warnings.count("keeps its --residual auto") == 1
 
 
 @pytest.fixture
