@@ -48,26 +48,46 @@ def _logdet(factor: Tensor) -> Tensor:
     return 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
 
+def _inverse_factor(a: Tensor) -> Tensor:
+    """L⁻¹ for each matrix a = LLᵀ of (K, n, n).
+
+    A CPU factorises small matrices one by one, and far more slowly than it multiplies them, so there they are halved first.
+    """
+    n = a.shape[1]
+    if n <= 40 or not a.is_cpu:
+        return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(a).L, _eye(a[0]).to(a.dtype), upper=False)
+    top, bottom = slice(n // 2), slice(n // 2, n)
+    inverse = torch.zeros_like(a)
+    inverse[:, top, top] = first = _inverse_factor(a[:, top, top])
+    corner = a[:, bottom, top] @ first.mT
+    inverse[:, bottom, bottom] = second = _inverse_factor(a[:, bottom, bottom].baddbmm(corner, corner.mT, alpha=-1))
+    inverse[:, bottom, top] = -(second @ corner @ first)
+    return inverse
+
+
 class _WeightedLogdet(torch.autograd.Function):
     """logdet(I + Diag(wⱼ)·G) for each row wⱼ of w (K, n), with G (n, n) a Gram matrix.
 
-    The gradient is written out because the symmetric form needs √w, whose own derivative is infinite at an empty class.
+    With M = √W·(I + √W·G·√W)⁻¹·√W, the gradients are M for G, and diag(M·G)/w for w.
     """
 
     @staticmethod
     def forward(ctx: Any, gram: Tensor, w: Tensor) -> Tensor:
+        w = w.clamp(min=1e-12)  # an empty class would divide 0 by 0
         root = w.sqrt()
-        factor = _cholesky(root[:, :, None] * gram * root[:, None, :])
-        ctx.save_for_backward(gram, root, factor)
-        return _logdet(factor)
+        a = (root[:, :, None] * gram).mul_(root[:, None, :])
+        a.diagonal(dim1=1, dim2=2).add_(1)
+        inverse = _inverse_factor(a)
+        ctx.save_for_backward(gram, w, inverse * root[:, None, :])
+        return -_logdet(inverse)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gram, root, factor = ctx.saved_tensors
+        gram, w, half = ctx.saved_tensors
         with torch.autocast(gram.device.type, enabled=False):
-            half = torch.linalg.solve_triangular(factor, torch.diag_embed(root), upper=False).contiguous()  # L⁻¹√W
-            d_gram = (half * grad[:, None, None]).flatten(0, 1).T @ half.flatten(0, 1)
-            d_w = gram.diagonal() - (half @ gram).square_().sum(1)
+            m = half.mT @ half
+            d_gram = torch.tensordot(grad, m, dims=1)
+            d_w = m.mul_(gram).sum(2) / w
         return d_gram, d_w * grad[:, None]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 def quick_gelu(x: Tensor) -> Tensor:
     """x·sigmoid(1.702·x), OpenAI's approximation of GELU. In place where no gradient is needed."""
     if x.requires_grad:
-        return x * torch.sigmoid(1.702 * x)
+        return F.silu(1.702 * x).div_(1.702)
     return F.silu(x.mul_(1.702), inplace=True).div_(1.702)
 
 
