@@ -60,7 +60,7 @@ class Backend:
     def _tower(self, kind: str, name: str) -> Tower:
         settings, flag = self.settings, f"--{kind}-encoder"
         with parallel.first_goes_first():
-            tower = load_tower(name, kind, flag, settings.preprocessing == "own").to(self.device, self.precision)
+            tower = load_tower(name, kind, flag, settings.reading).to(self.device, self.precision)
         for note in tower.notes:
             say(f"{flag} {name} {note}")
         self.note_weights(f"{kind}_encoder", fingerprint(tower.trunk))

@@ -75,7 +75,9 @@ class Step(NamedTuple):
 
 def backend_for(setup: Setup, method: str) -> Backend:
     weights = str(setup.folder / "clip.pt")
-    s = replace(Settings(**defaults(method, "flowers", "paper")), image_encoder=weights, text_encoder=weights, jitter=0.0)
+    s = replace(
+        Settings(**defaults(method, "flowers", "paper")), image_encoder=weights, text_encoder=weights, jitter=0.0, gelu="quick"
+    )
     return Backend(replace(s, device=setup.device, precision=setup.precision, cache_dir=str(setup.folder / "cache")))
 
 

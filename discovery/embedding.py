@@ -39,15 +39,15 @@ class Encoders:
     def retriever(self) -> Retriever:
         backend = self.backend
         name = backend.settings.retriever
-        if not is_clip(name, "--retriever"):
+        if not is_clip(name, "--retriever", backend.settings.reading):
             raise WeightsError(f"--retriever {name} cannot read names: give a CLIP or a SigLIP, or '' for numbers")
-        return Retriever(name, "", backend.device, backend.precision, backend.cache_dir)
+        return Retriever(name, "", backend.device, backend.precision, backend.cache_dir, backend.settings.reading)
 
     def _tower(self, name: str, size: int) -> Tower:
         backend = self.backend
         if name == backend.settings.retriever and not size and self.retriever.image:
             return self.retriever.image
-        tower = load_tower(name, "image", "--encoders").to(backend.device, backend.precision)
+        tower = load_tower(name, "image", "--encoders", backend.settings.reading).to(backend.device, backend.precision)
         return tower.resized(size, f"the size in --encoders {name}@{size} does not suit that model") if size else tower
 
     @torch.no_grad()

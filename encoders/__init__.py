@@ -9,7 +9,7 @@
 from .blocks import Block, PoolingHead
 from .loading import ImageClassifier, is_clip, load_tower, load_towers
 from .pixels import CLIP_COLOURS, IMAGENET_COLOURS, Colours, Framing
-from .tower import DTYPES, Tail, Tower, Trunk, WeightsError, choose_precision, fingerprint
+from .tower import DTYPES, Reading, Tail, Tower, Trunk, WeightsError, choose_precision, fingerprint
 
 __all__ = [
     "CLIP_COLOURS",
@@ -20,6 +20,7 @@ __all__ = [
     "Framing",
     "ImageClassifier",
     "PoolingHead",
+    "Reading",
     "Tail",
     "Tower",
     "Trunk",

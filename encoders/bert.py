@@ -3,10 +3,10 @@
 from torch import nn
 
 from . import hub
-from .tower import Tower, split
+from .tower import Reading, Tower, split
 
 
-def load(name: str, own_preprocessing: bool) -> dict[str, Tower]:
+def load(name: str, reading: Reading) -> dict[str, Tower]:
     model = hub.load_model(name)
     tokenize = hub.tokenizer(name, min(128, model.config.max_position_embeddings))
     return {"text": split([model.embeddings], hub.blocks(model), nn.Identity(), None, "mean", tokenize=tokenize)}

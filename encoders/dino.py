@@ -2,12 +2,12 @@
 
 from . import hub
 from .pixels import IMAGENET_COLOURS
-from .tower import Tower, split
+from .tower import Reading, Tower, split
 
 
-def load(name: str, own_preprocessing: bool) -> dict[str, Tower]:
+def load(name: str, reading: Reading) -> dict[str, Tower]:
     model = hub.load_model(name)
-    pixels = hub.preprocessing(name, own_preprocessing, IMAGENET_COLOURS)
+    pixels = hub.preprocessing(name, reading.own_preprocessing, IMAGENET_COLOURS)
     if model.config.model_type == "vit":
         facts = pixels.facts(model.config.image_size)
     else:  # DINOv2 interpolates its positions

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from . import hub
 from .pixels import IMAGENET_COLOURS
-from .tower import Tower, split
+from .tower import Reading, Tower, split
 
 
 class Rotary(nn.Module):
@@ -28,9 +28,9 @@ class Rotary(nn.Module):
         return torch.cat([prefix, patches * cos + torch.cat([-second, first], 3) * sin], 2)
 
 
-def load(name: str, own_preprocessing: bool) -> dict[str, Tower]:
+def load(name: str, reading: Reading) -> dict[str, Tower]:
     model = hub.load_model(name)
-    pixels = hub.preprocessing(name, own_preprocessing, IMAGENET_COLOURS)
+    pixels = hub.preprocessing(name, reading.own_preprocessing, IMAGENET_COLOURS)
     stem = [pixels.colours, model.embeddings]
     blocks = hub.blocks(model, Rotary(model))
     return {"image": split(stem, blocks, model.norm, None, "first", patch=model.config.patch_size, **pixels.facts())}

@@ -1,5 +1,6 @@
 """What the families that come through transformers share. All that depends on its inner names is here."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from .tower import Tokenize
 def load_model(name: str, auto_class: str = "AutoModel") -> Any:
     import transformers
 
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or loading .bin weights starts a job on the hub
     transformers.logging.set_verbosity_error()  # its notes on unused weights read like faults; missing ones are refused below
     transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"leave": False, "delay": 2}))
     model, info = getattr(transformers, auto_class).from_pretrained(

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from torch import Tensor, nn
 
 from . import bert, dino, dinov3, hub, hub_clip, hub_other, open_clip_format, openai_clip, siglip, timm_models
 from .pixels import IMAGENET_COLOURS
-from .tower import Tower, WeightsError
+from .tower import Reading, Tower, WeightsError
 
-Loader = Callable[[str, bool], dict[str, Tower]]
+Loader = Callable[[str, Reading], dict[str, Tower]]
 
 BY_MODEL_TYPE: dict[str, Loader] = {  # the `model_type` of a config.json
     "bert": bert.load,
@@ -26,6 +25,7 @@ BY_MODEL_TYPE: dict[str, Loader] = {  # the `model_type` of a config.json
     "siglip": siglip.load,
     "vit": dino.load,
 }
+USUAL = Reading()
 VISION_LANGUAGE = (hub_clip.load, open_clip_format.load, openai_clip.load, siglip.load)
 
 
@@ -36,32 +36,39 @@ def _is_timm_name(name: str) -> bool:
 
 
 def _configuration(name: str, file: str) -> dict[str, Any]:
-    from transformers.utils import cached_file
+    """Empty if the model has no such file."""
+    from huggingface_hub import errors, hf_hub_download
 
-    path = Path(name, file) if os.path.isdir(name) else Path(cached_file(name, file))
-    return json.loads(path.read_bytes())
+    try:
+        path = Path(name, file) if os.path.isdir(name) else Path(hf_hub_download(name, file))
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, errors.EntryNotFoundError):
+        return {}
 
 
-def _family(name: str) -> Loader:
+def _family(name: str, reading: Reading) -> Loader:
+    """A repository may hold several formats. timm's comes last: of a CLIP it has the image tower alone, with no projection."""
     if not os.path.isdir(name):
-        if os.path.isfile(name) or re.match(r"ViT-|RN\d", name):
+        if os.path.isfile(name) or name in openai_clip.REPOSITORIES:
             return openai_clip.load
-        if name.endswith((".pt", ".pth")) or os.path.isabs(name):
+        if name.endswith((".pt", ".pth", ".safetensors")) or os.path.isabs(name):
             raise FileNotFoundError("no such file")
         if "/" not in name and _is_timm_name(name):
             return timm_models.load
-    try:
-        config = _configuration(name, "config.json")
-    except OSError:
-        with contextlib.suppress(OSError):
-            _configuration(name, "open_clip_config.json")
-            return open_clip_format.load
-        raise
-    if "architecture" in config:
+
+    config = _configuration(name, "config.json")
+    is_timm = "architecture" in config
+    if is_timm and reading.gelu == "assumed":
         return timm_models.load
-    if "model_type" not in config:
+    if name in openai_clip.REPOSITORIES.values():
+        return openai_clip.load
+    if "model_type" in config and not is_timm:
+        return BY_MODEL_TYPE.get(config["model_type"], hub_other.load)
+    if _configuration(name, "open_clip_config.json"):
         return open_clip_format.load
-    return BY_MODEL_TYPE.get(config["model_type"], hub_other.load)
+    if is_timm:
+        return timm_models.load
+    raise FileNotFoundError("found no config.json or open_clip_config.json")
 
 
 @contextlib.contextmanager
@@ -78,41 +85,44 @@ def _loading(name: str, flag: str, wanted: str = "a model that docs/backbones.md
             cure = f"check the name and the network, give {flag} a local copy"
         else:
             cure = f"give {flag} {wanted}"
-        raise WeightsError(f"cannot load {flag} {name} ({reason}): {cure}, or use --preset siglip or --preset small") from error
+        if flag == "--retriever" and name != "ViT-L/14":
+            cure += ", or give --retriever ViT-L/14"
+        else:
+            cure += ", or use --preset siglip or --preset small"
+        raise WeightsError(f"cannot load {flag} {name} ({reason}): {cure}") from error
 
 
-def load_towers(name: str, flag: str = "the encoder", own_preprocessing: bool = True) -> dict[str, Tower]:
+def load_towers(name: str, flag: str = "the encoder", reading: Reading = USUAL) -> dict[str, Tower]:
     """A model's "image" and "text" towers, whichever it has, in float32 on the CPU.
 
     name: a hub name or a folder in the format of transformers, timm or open_clip; timm's name for a model; or one of
-    OpenAI's CLIPs ("ViT-B/16") or its file. Without `own_preprocessing`, the model's configuration of colours and framing
-    is passed over.
+    OpenAI's CLIPs ("ViT-B/16") or its file.
     """
     with _loading(name, flag):
         name = name.removeprefix("hf-hub:")
-        return _family(name)(name, own_preprocessing)
+        return _family(name, reading)(name, reading)
 
 
-def load_tower(name: str, kind: str, flag: str = "the encoder", own_preprocessing: bool = True) -> Tower:
-    if tower := load_towers(name, flag, own_preprocessing).get(kind):
+def load_tower(name: str, kind: str, flag: str = "the encoder", reading: Reading = USUAL) -> Tower:
+    if tower := load_towers(name, flag, reading).get(kind):
         return tower
     raise WeightsError(f"{flag} {name} has no {kind} tower: give a CLIP, a SigLIP or a model of {kind}s")
 
 
-def is_clip(name: str, flag: str = "the encoder") -> bool:
+def is_clip(name: str, flag: str = "the encoder", reading: Reading = USUAL) -> bool:
     """Whether the model puts images and text in one space."""
     with _loading(name, flag):
-        return _family(name.removeprefix("hf-hub:")) in VISION_LANGUAGE
+        return _family(name.removeprefix("hf-hub:"), reading) in VISION_LANGUAGE
 
 
 class ImageClassifier(nn.Module):
     """A hub classifier: 8-bit pixels (n, S, S, 3) -> probabilities (n, len(names)). `size` is S, or 0 if any will do."""
 
-    def __init__(self, name: str, flag: str = "the classifier", own_preprocessing: bool = True) -> None:
+    def __init__(self, name: str, flag: str = "the classifier", reading: Reading = USUAL) -> None:
         super().__init__()
         with _loading(name, flag, "a CLIP, a SigLIP or an image classifier"):
             model = hub.load_model(name, "AutoModelForImageClassification")
-            pixels = hub.preprocessing(name, own_preprocessing, IMAGENET_COLOURS)
+            pixels = hub.preprocessing(name, reading.own_preprocessing, IMAGENET_COLOURS)
         self.colours = pixels.colours
         self.model = model
         self.framing = pixels.framing

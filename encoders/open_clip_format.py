@@ -4,11 +4,11 @@ import os
 
 from .openai_clip import split_image, split_text, unpadded
 from .pixels import CLIP_COLOURS, RESAMPLING, Colours, Framing
-from .tower import Tower, WeightsError
+from .tower import Reading, Tower, WeightsError
 from .whole import Calling, frozen, split_if_equal
 
 
-def load(name: str, own_preprocessing: bool) -> dict[str, Tower]:
+def load(name: str, reading: Reading) -> dict[str, Tower]:
     try:
         import open_clip
     except ImportError as error:
@@ -20,7 +20,7 @@ def load(name: str, own_preprocessing: bool) -> dict[str, Tower]:
     config = open_clip.get_model_preprocess_cfg(model)
 
     colours, framing = Colours(*CLIP_COLOURS), Framing()
-    if own_preprocessing:
+    if reading.own_preprocessing:
         colours = Colours(config["mean"], config["std"])
         framing = Framing(squash=config["resize_mode"] == "squash", resample=RESAMPLING[config["interpolation"]])
     size = config["size"] if isinstance(config["size"], int) else config["size"][0]

@@ -1,4 +1,4 @@
-"""OpenAI's CLIP through clip-anytorch: a name such as "ViT-B/16", one of OpenAI's files, or a state dict."""
+"""OpenAI's CLIP on clip-anytorch's layers: a name such as "ViT-B/16", one of OpenAI's files, or a state dict."""
 
 import functools
 import hashlib
@@ -8,12 +8,25 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from .blocks import Block, quick_gelu, unfuse
 from .pixels import CLIP_COLOURS, Colours
-from .tower import Tokenize, Tower, split
+from .tower import Reading, Tokenize, Tower, WeightsError, split
 from .whole import frozen
+
+REPOSITORIES = {  # where timm keeps OpenAI's weights as safetensors, under OpenAI's own keys
+    "ViT-B/32": "timm/vit_base_patch32_clip_224.openai",
+    "ViT-B/16": "timm/vit_base_patch16_clip_224.openai",
+    "ViT-L/14": "timm/vit_large_patch14_clip_224.openai",
+    "ViT-L/14@336px": "timm/vit_large_patch14_clip_336.openai",
+    "RN50": "timm/resnet50_clip.openai",
+    "RN101": "timm/resnet101_clip.openai",
+    "RN50x4": "timm/resnet50x4_clip.openai",
+    "RN50x16": "timm/resnet50x16_clip.openai",
+    "RN50x64": "timm/resnet50x64_clip.openai",
+}
 
 
 class _Stem(nn.Module):
@@ -86,21 +99,48 @@ def _is_official(file: str) -> bool:
     return any(digest in url for url in _MODELS.values())
 
 
-def load(name: str, own_preprocessing: bool) -> dict[str, Tower]:
+def _read(name: str) -> tuple[dict[str, Tensor], bool]:
+    """The state dict, and whether it is known to be OpenAI's."""
+    from huggingface_hub import hf_hub_download
+
+    if not os.path.isfile(name):
+        return load_file(hf_hub_download(REPOSITORIES.get(name, name), "open_clip_model.safetensors")), True
+    if name.endswith(".safetensors"):
+        state = load_file(name)
+    elif _is_official(name):  # TorchScript can run code, so it is read only under a published checksum
+        with warnings.catch_warnings(action="ignore"):
+            state = torch.jit.load(name, map_location="cpu").state_dict()
+    else:
+        state = torch.load(name, map_location="cpu", weights_only=True)
+    return state, "input_resolution" in state  # no other library writes this key
+
+
+def load(name: str, reading: Reading) -> dict[str, Tower]:
     warnings.filterwarnings("ignore", "pkg_resources is deprecated")
     import clip
 
-    notes = []
-    if not os.path.isfile(name) or _is_official(name):
-        model = clip.load(name, device="cpu")[0]
-    else:  # OpenAI's own files are TorchScript, which can run code, so any other file must be a plain state dict
-        model = clip.model.build_model(torch.load(name, map_location="cpu", weights_only=True)).float()
-        notes = ["is read with OpenAI's QuickGELU; for an open_clip model, give the folder with its open_clip_config.json"]
+    state, is_openai = _read(name)
+    model = clip.model.build_model(dict(state)).float()
+    if not is_openai and reading.gelu == "auto":
+        raise WeightsError(
+            f"{name} does not say which GELU it was trained with: give --gelu quick for OpenAI's weights and their "
+            "fine-tunings, or --gelu exact for open_clip's and LAION's"
+        )
+    is_exact = reading.gelu == "exact" and not is_openai
+    if is_exact:
+        model.load_state_dict(state)  # `build_model` has rounded the matrices to 16 bits, as OpenAI stores them
+        for layer in model.modules():
+            if isinstance(layer, clip.model.ResidualAttentionBlock):
+                layer.mlp.gelu = nn.GELU()
 
     visual, colours = model.visual, Colours(*CLIP_COLOURS)
-    facts = {"size": visual.input_resolution, "logit_scale": model.logit_scale.exp().item(), "notes": notes}
+    facts = {"size": visual.input_resolution, "logit_scale": model.logit_scale.exp().item()}
     if hasattr(visual, "transformer"):
         image_tower = split_image(visual, colours, **facts)
     else:  # a ResNet
         image_tower = frozen([colours, visual], **facts)
-    return {"image": image_tower, "text": split_text(model, _tokenizer(model.context_length))}
+    towers = {"image": image_tower, "text": split_text(model, _tokenizer(model.context_length))}
+    if is_exact:  # so that the fingerprints, and with them the cache, tell the two readings of one file apart
+        for tower in towers.values():
+            tower.trunk.register_buffer("exact_gelu", torch.ones(1))
+    return towers

@@ -3,16 +3,16 @@
 from . import hub
 from .blocks import PoolingHead, unfuse
 from .pixels import Framing
-from .tower import Tower, split, split_at_head
+from .tower import Reading, Tower, split, split_at_head
 
 COLOURS = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 
 
-def load(name: str, own_preprocessing: bool) -> dict[str, Tower]:
+def load(name: str, reading: Reading) -> dict[str, Tower]:
     model = hub.load_model(name)
     vision, text = model.vision_model, model.text_model
 
-    pixels = hub.preprocessing(name, own_preprocessing, COLOURS, Framing(squash=own_preprocessing))
+    pixels = hub.preprocessing(name, reading.own_preprocessing, COLOURS, Framing(squash=reading.own_preprocessing))
     attention, mlp = vision.head.attention, vision.head.mlp
     linears = [*unfuse(attention.in_proj_weight, attention.in_proj_bias), attention.out_proj, mlp.fc1, mlp.fc2]
     head = PoolingHead(vision.head.probe, linears, vision.head.layernorm, attention.num_heads, mlp.activation_fn)

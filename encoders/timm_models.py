@@ -8,7 +8,7 @@ from torch import nn
 
 from .blocks import Block, PoolingHead, unfuse
 from .pixels import IMAGENET_COLOURS, RESAMPLING, Colours, Framing
-from .tower import Tower, split, split_at_head
+from .tower import Reading, Tower, split, split_at_head
 from .whole import Calling, frozen, split_if_equal
 
 
@@ -42,7 +42,7 @@ def _split(model: Any, colours: Colours, **facts: Any) -> Tower:
     return tower
 
 
-def load(name: str, own_preprocessing: bool) -> dict[str, Tower]:
+def load(name: str, reading: Reading) -> dict[str, Tower]:
     import timm
 
     if os.path.isdir(name):
@@ -53,7 +53,7 @@ def load(name: str, own_preprocessing: bool) -> dict[str, Tower]:
     config = timm.data.resolve_model_data_config(model)
 
     colours, framing = Colours(*IMAGENET_COLOURS), Framing()
-    if own_preprocessing:
+    if reading.own_preprocessing:
         colours = Colours(config["mean"], config["std"])
         framing = Framing(config["crop_mode"] == "squash", min(1.0, config["crop_pct"]), RESAMPLING[config["interpolation"]])
     any_size = not model.pretrained_cfg.get("fixed_input_size")

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,13 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16} 
 
 class WeightsError(ValueError):
     """Pretrained weights cannot be had or used."""
+
+
+class Reading(NamedTuple):
+    """The flags that say how a model's files are read."""
+
+    own_preprocessing: bool = True  # its configuration of colours and framing is followed
+    gelu: str = "auto"  # of a bare CLIP state dict: "quick" or "exact"; "assumed" reads models as older runs did
 
 
 def choose_precision(device: torch.device) -> str:

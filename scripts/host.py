@@ -160,6 +160,7 @@ def measure(folder: Path, batch_size: int, prompt_rows: PromptRows) -> dict[str,
     chosen: dict[str, Any] = files | {
         "batch_size": batch_size,
         "device": "cpu",
+        "gelu": "quick",
         "precision": "fp32",
         "cache_dir": str(folder / "cache"),
     }

@@ -6,19 +6,20 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from data import DATASETS
+from encoders import Reading
 
 from .methods import RULES, Method
-from .presets import overrides, usual_recipe
+from .presets import PRESETS, overrides, usual_recipe
 
 CACHE_DIR = "~/.cache/gcd"
 LOCAL = ("device", "cache_dir", "out", "export", "export_as", "name", "tensorboard")  # where a run happens, not what it is
 # What runs did before a flag existed, where that is not the flag's default.
-AS_RELEASED = {"preprocessing": "standard", "clustering": "kmeans"}
+AS_RELEASED = {"preprocessing": "standard", "clustering": "kmeans", "gelu": "assumed"}
 # Defaults that stored runs may have and new ones do not, by method, preset and recipe.
 FORMER_DEFAULTS = {("vlc", "siglip", "paper"): {"lr": (0.1, 0.01), "encoder_lr": (0.1, 0.01), "residual": ("auto",)}}
 # The training scripts' flags that discover.py has too.
 _OF_DISCOVER = """dataset data_root known_classes labelled unlabelled method num_classes seed device cache_dir out export
-export_as precision retriever vocabulary old_classes labelled_share split_seed name previous"""
+export_as precision retriever vocabulary old_classes labelled_share split_seed name previous gelu"""
 _PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 _SWITCH = ("auto", "on", "off")
 
@@ -35,7 +36,7 @@ class Settings:
     labelled: str = flag("", "your sorted photos: a folder of class folders, or a CSV of path and label")
     unlabelled: str = flag("", "your loose photos: any tree of images")
     method: str = flag("ssr2", "the paper's method or a baseline")
-    preset: str = flag("paper", "paper: CLIP, for a GPU; siglip: SigLIP 2; small: for a laptop", ("paper", "siglip", "small"))
+    preset: str = flag("paper", "paper: for a GPU; clip, siglip: for an hour on a CPU; small: for minutes", PRESETS)
     recipe: str = flag("paper", "paper: as published; adaptive: for weak text", ("paper", "adaptive"))
     num_classes: str = flag("", "K, or auto to estimate it; by default a dataset's true K, and auto on your photos")
     seed: int = flag(0, "of the weights, batches and clustering; never of the split", most=2**32 - 1)
@@ -107,6 +108,7 @@ class Settings:
     tensorboard: bool = flag(False, "write live curves to the run's folder; needs pip install tensorboard")
     clustering: str = flag("discovery", "adaptive: discover.py's, or k-means and --k-rule", ("discovery", "kmeans"))
     previous: str = flag("", "a finished run on the same collection, whose classes keep their names and numbers")
+    gelu: str = flag("auto", "of a CLIP given as a bare state dict: OpenAI's quick one, or exact", ("auto", "quick", "exact"))
     encoders: str = flag("best", "best, fast, or models' names or folders with commas between them", script="discover")
 
     @property
@@ -130,6 +132,10 @@ class Settings:
     def discovers(self) -> bool:
         """Whether the clustering, the estimate of K and the further columns are discover.py's."""
         return self.script == "discover" or (self.starts_clustered and self.clustering == "discovery")
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.preprocessing == "own", self.gelu)
 
     @property
     def residual_attention(self) -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 from .methods import RULES
 
+PRESETS = ("paper", "clip", "siglip", "small")
 _GCD = {"encoder_lr": 0.1, "cosine_encoder": True, "momentum": 0.9, "weight_decay": 5e-5, "supervised_weight": 0.35}
 _DINO = _GCD | {"image_encoder": "facebook/dino-vitb16", "retriever": "", "representation": "contrastive"}
 _FROZEN = {"retriever": ""}
@@ -37,6 +38,7 @@ _BY_METHOD_AND_DATASET: dict[tuple[str, str], dict[str, Any]] = {
 }
 _SMALL = {"image_encoder": "facebook/dinov2-small", "text_encoder": "sentence-transformers/all-MiniLM-L6-v2", "batch_size": 128}
 _SMALL |= {"tags": "wordnet", "attributes": "wordnet", "num_tags": 3, "num_attributes": 1, "views": 1, "typos": 1}
+_CLIP = {"image_encoder": "ViT-B/16", "text_encoder": "ViT-B/16", "views": 1, "typos": 1}
 _SIGLIP = {"image_encoder": _SIGLIP_2, "text_encoder": _SIGLIP_2, "views": 1, "typos": 1}
 # discover.py's --encoders, as NAME@PIXELS where the size is not the model's own
 ENCODERS = {"best": f"{_SIGLIP_2},facebook/dinov2-small@168", "fast": "facebook/dinov2-small@168"}
@@ -51,6 +53,8 @@ def usual_recipe(method: str, dataset: str, preset: str) -> str:
 
 def _by_preset(preset: str, method: str, dataset: str, recipe: str, retrieves: bool) -> dict[str, Any]:
     values: dict[str, Any] = {}
+    if preset == "clip":
+        values = _CLIP | {"retriever": "backbone" if retrieves else ""}
     if preset == "siglip":
         values = _SIGLIP | {"retriever": "backbone" if retrieves else ""}
     if (preset, method, recipe) == ("siglip", "vlc", "paper"):

@@ -42,7 +42,8 @@ def save_siglip(folder, pieces):
 def weights(tmp_path_factory):
     folder = tmp_path_factory.mktemp("weights")
     torch.manual_seed(0)
-    torch.save(roughen(clip.model.CLIP(32, 32, 2, 128, 8, 77, 49408, 128, 2, 2)).half().state_dict(), folder / "clip.pt")
+    state = roughen(clip.model.CLIP(32, 32, 2, 128, 8, 77, 49408, 128, 2, 2)).half().state_dict()
+    torch.save(state | {"input_resolution": torch.tensor(32)}, folder / "clip.pt")  # the key that marks OpenAI's
 
     letters = [*string.ascii_lowercase, *(f"{c}</w>" for c in string.ascii_lowercase), "<|startoftext|>", "<|endoftext|>"]
     transformers.CLIPTokenizer(vocab={c: i for i, c in enumerate(letters)}, merges=[]).save_pretrained(folder / "hub-clip")

@@ -43,7 +43,9 @@ def word_memory(backend: Backend) -> list[str]:
 def _retriever_name(settings: Settings) -> str:
     if settings.retriever != "backbone":
         return settings.retriever
-    if is_clip(settings.image_encoder, "--image-encoder") or not is_clip(settings.text_encoder, "--text-encoder"):
+    if is_clip(settings.image_encoder, "--image-encoder", settings.reading):
+        return settings.image_encoder
+    if not is_clip(settings.text_encoder, "--text-encoder", settings.reading):
         return settings.image_encoder
     say(f"--image-encoder {settings.image_encoder} has no text tower, so {settings.text_encoder} retrieves")
     return settings.text_encoder
@@ -52,11 +54,8 @@ def _retriever_name(settings: Settings) -> str:
 def load_retriever(backend: Backend) -> Retriever:
     settings = backend.settings
     name = _retriever_name(settings)
-    own_preprocessing = settings.preprocessing == "own"
     with parallel.first_goes_first():
-        retriever = Retriever(
-            name, settings.text_encoder, backend.device, backend.precision, backend.cache_dir, own_preprocessing
-        )
+        retriever = Retriever(name, settings.text_encoder, backend.device, backend.precision, backend.cache_dir, settings.reading)
     backend.note_weights("retriever", retriever.image_key[0])
     return retriever
 

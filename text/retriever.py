@@ -15,11 +15,12 @@ from cache import Store, Views, digest
 from cluster import sample
 from console import progress, say
 from data import DECODING, Source
-from encoders import DTYPES, ImageClassifier, Tower, fingerprint, is_clip, load_tower, load_towers
+from encoders import DTYPES, ImageClassifier, Reading, Tower, fingerprint, is_clip, load_tower, load_towers
 
 from . import shortlist
 from .encoder import TextEncoder
 
+TOKENIZING = 2  # part of the cache's keys: raise it whenever a text's tokens change
 STEADY = 16  # slow entries are embedded this many at a time, so that an entry's rounding does not depend on the others
 
 
@@ -37,23 +38,23 @@ class Retriever:
     """
 
     def __init__(
-        self, name: str, text_encoder: str, device: torch.device, precision: str, cache_dir: Path, own_preprocessing: bool = True
+        self, name: str, text_encoder: str, device: torch.device, precision: str, cache_dir: Path, reading: Reading
     ) -> None:
         self.name = name
         self.device = device
         self.cache_dir = cache_dir
         self.image: Tower | None = None
         self.classifier: ImageClassifier | None = None
-        if is_clip(name, "--retriever"):
-            towers = load_towers(name, "--retriever", own_preprocessing)
+        if is_clip(name, "--retriever", reading):
+            towers = load_towers(name, "--retriever", reading)
             self.image = towers["image"].to(device, precision)
             text = towers["text"]
             parts: list[torch.nn.Module] = [self.image.trunk, self.image.tail]
             self.size, self.framing = self.image.size, self.image.framing
         else:
-            self.classifier = ImageClassifier(name, "--retriever", own_preprocessing).to(device)
+            self.classifier = ImageClassifier(name, "--retriever", reading).to(device)
             self.classifier.model.to(DTYPES[precision], memory_format=torch.channels_last)
-            text = load_tower(text_encoder, "text", "--text-encoder")
+            text = load_tower(text_encoder, "text", "--text-encoder", reading)
             parts = [self.classifier]
             self.size, self.framing = self.classifier.size, self.classifier.framing
         self.text = TextEncoder(text.to(device, precision), precision)
@@ -62,7 +63,7 @@ class Retriever:
 
     def keys(self, entries: Sequence[str]) -> Tensor:
         """Unit embeddings (len(entries), d) of a lexicon, on the device."""
-        store = Store(self.cache_dir, "lexicon", *self.text_key)
+        store = Store(self.cache_dir, "lexicon", *self.text_key, TOKENIZING)
         if self.text.slow:
             return self._keys_one_by_one(entries, store)
         keys = torch.empty(len(entries), self.text.tail.dim)
