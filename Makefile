@@ -1,14 +1,21 @@
 PYTHON ?= python3
+SEEDS ?= 0
 
-.PHONY: install test demo lint
+.PHONY: install test demo reproduce lint
 
 install: .venv/installed
 
 test: .venv/installed
-	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 demo: .venv/installed
 	.venv/bin/python train_ssr2.py --preset small --dataset digits
+
+reproduce: .venv/installed
+	for seed in $(SEEDS); do \
+	  .venv/bin/python train_ssr2.py --preset clip --dataset flowers --name ssr2-clip --seed $$seed $(FLAGS) || exit; \
+	done
+	.venv/bin/python eval.py runs/ssr2-clip-flowers-seed*
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -17,5 +24,5 @@ lint: .venv/installed
 
 .venv/installed: requirements.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install $(PIP_FLAGS) -r requirements.txt hatchling hypothesis mypy open_clip_torch playwright pytest pytest-xdist ruff tensorboard
+	.venv/bin/pip install $(PIP_FLAGS) -r requirements.txt editables hatchling hypothesis mypy open_clip_torch playwright pytest pytest-xdist ruff tensorboard
 	touch $@

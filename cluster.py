@@ -10,8 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.cluster.hierarchy import leaves_list, linkage
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 BLOCK = 8192  # rows at a time
@@ -50,33 +48,11 @@ def smooth(z: Tensor, k: int, anchors: Tensor | None = None) -> Tensor:
     return result
 
 
-class Clustering(NamedTuple):
-    """The clusters (N,) of some embeddings, and the rule that places others."""
-
-    mean: Tensor
-    matrix: Tensor
-    centres: Tensor
-    bias: Tensor
-    clusters: Tensor
-    anchors: Tensor  # the unit rows among which neighbours are sought: none without smoothing
-
-    def place(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        """The cluster (n,) and confidence (n,) of each embedding: softmax((z·centresᵀ + bias)/τ), z whitened and smoothed."""
-        z = smooth(F.normalize((h - self.mean) @ self.matrix, dim=1), len(self.centres), self.anchors)
-        best = [((block @ self.centres.T + self.bias) / TEMPERATURE).softmax(1).max(1) for block in z.split(BLOCK)]
-        return torch.cat([part.indices for part in best]), torch.cat([part.values for part in best])
-
-    @classmethod
-    def nearest_centre(cls, clusters: Tensor, centres: Tensor) -> "Clustering":
-        """The rule of plain k-means."""
-        d = centres.shape[1]
-        return cls(torch.zeros(d), torch.eye(d), centres, -centres.square().sum(1) / 2, clusters, torch.zeros(0, d))
-
-    @classmethod
-    def old_classes_first(cls, clusters: Tensor, centres: Tensor, labels: Tensor) -> "Clustering":
-        """The same for clusters that were found without labels, renumbered so that cluster c best holds class c."""
-        order = known_first(clusters, labels, len(centres))
-        return cls.nearest_centre(order.argsort()[clusters], centres[order])
+def place(x: Tensor, centres: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Each row's cluster (N,) and confidence (N,), by softmax((x·centresᵀ + bias)/τ). With no bias, the nearest centre wins."""
+    bias = -centres.square().sum(1) / 2 if bias is None else bias
+    best = [((block @ centres.T + bias) / TEMPERATURE).softmax(1).max(1) for block in x.split(BLOCK)]
+    return torch.cat([part.indices for part in best]), torch.cat([part.values for part in best])
 
 
 def _seed_centres(x: Tensor, centres: Tensor, k: int, generator: torch.Generator, trials: int = 64) -> Tensor:
@@ -134,6 +110,8 @@ def kmeans(x: Tensor, k: int, labels: Tensor | None = None, seed: int = 0, resta
 
 def known_first(clusters: Tensor, labels: Tensor, k: int) -> Tensor:
     """An order (k,) of the clusters in which the c-th is the one that best holds the labelled images of class c."""
+    from scipy.optimize import linear_sum_assignment
+
     known = labels >= 0
     counts = torch.zeros(int(labels.max()) + 1, k).index_put_((labels[known], clusters[known]), torch.ones(()), accumulate=True)
     matched = linear_sum_assignment(counts.numpy(), maximize=True)[1].tolist()
@@ -144,6 +122,8 @@ class WardTree:
     """One Ward linkage. With the rows in `order`, every cluster is a run, and each finer cut splits one run in two."""
 
     def __init__(self, x: Tensor) -> None:
+        from scipy.cluster.hierarchy import leaves_list, linkage
+
         n = len(x)
         merges = linkage(torch.pdist(x.cpu()).double().numpy(), "ward")
         self.order = leaves_list(merges)

@@ -1,4 +1,4 @@
-"""Datasets with their standard GCD splits, image decoding, views and the balanced sampler.
+"""Datasets with their standard GCD splits, the augmentation and the balanced sampler.
 
     python data.py --dataset cub --data-root datasets     # prints the split as JSON, reading no image
 
@@ -6,35 +6,25 @@ The split is that of Vaze et al., "Generalized Category Discovery" (2022), image
 """
 
 import argparse
-import contextlib
+import csv
 import difflib
 import functools
 import hashlib
 import heapq
-import http.client
-import io
 import json
-import math
 import os
 import random
 import re
-import shutil
 import sys
-import tarfile
-import threading
 import unicodedata
-import warnings
-import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pillow_heif
-import scipy.io
 import torch
-from PIL import ExifTags, Image, ImageCms, ImageEnhance, PngImagePlugin
+from PIL import Image, ImageEnhance
 
 Source = str | np.ndarray  # an image file, or 8-bit pixels
 
@@ -42,15 +32,6 @@ IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jif", ".jfif", ".mpo", ".jp2", ".png", ".webp", ".heic", ".heif", ".hif", ".avif"),
     *(".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm"),
 }
-UNREAD_SUFFIXES = {  # of photos that Pillow cannot develop or decode
-    *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dng", ".erf", ".iiq", ".mrw", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw"),
-    *(".rw2", ".rwl", ".sr2", ".srf", ".srw", ".x3f", ".jxl", ".psd", ".exr", ".dcm", ".fits"),
-}
-MAX_PIXELS = 150_000_000  # as decoded, which for a large JPEG is a 64th of its size
-MAX_JPEG_PIXELS = 400_000_000
-KEPT_PIXELS = 8_000_000  # a larger image is shrunk as soon as it is decoded
-DECODING_BYTES = 2**30  # that all threads' decoders hold together, unless one image alone needs more
-DECODING = 2  # part of the cache's keys: raise it whenever a file's pixels change
 
 
 class DataError(ValueError):
@@ -186,8 +167,13 @@ def _cub(root: Path, train: bool) -> Pool:
 
 
 def _mat(file: Path) -> dict[str, np.ndarray]:
+    import scipy.io
+
     with file.open("rb") as stream:
-        return scipy.io.loadmat(stream, squeeze_me=True)
+        try:
+            return scipy.io.loadmat(stream, squeeze_me=True)
+        except scipy.io.matlab.MatReadError as error:
+            raise ValueError(f"{file.name}: {error}") from error
 
 
 def _scars(root: Path, train: bool) -> Pool:
@@ -272,23 +258,15 @@ class Dataset(NamedTuple):
     layout: str  # below --data-root
     origin: str
     order: Callable[[], list[int]] | None = None  # class ids, old first; ascending if None
-    download: str = ""  # the torchvision class that fetches it
 
 
 _DOWNLOAD = "the training scripts download it"
 _IMAGENET = "train/<wnid>/*.JPEG and, optionally, val/<wnid>/*.JPEG", "register at https://image-net.org"
 DATASETS = {
     "cifar10": Dataset(
-        functools.partial(_cifar, "CIFAR10"),
-        5,
-        10,
-        "cifar-10-batches-py/{data_batch_1..5,test_batch,batches.meta}",
-        _DOWNLOAD,
-        download="CIFAR10",
+        functools.partial(_cifar, "CIFAR10"), 5, 10, "cifar-10-batches-py/{data_batch_1..5,test_batch,batches.meta}", _DOWNLOAD
     ),
-    "cifar100": Dataset(
-        functools.partial(_cifar, "CIFAR100"), 80, 100, "cifar-100-python/{train,test,meta}", _DOWNLOAD, download="CIFAR100"
-    ),
+    "cifar100": Dataset(functools.partial(_cifar, "CIFAR100"), 80, 100, "cifar-100-python/{train,test,meta}", _DOWNLOAD),
     "imagenet100": Dataset(functools.partial(_folder, names=("train", "val"), classes=IMAGENET100), 50, 100, *_IMAGENET),
     "imagenet1k": Dataset(functools.partial(_folder, names=("train", "val")), 500, 1000, *_IMAGENET),
     "cub": Dataset(
@@ -296,7 +274,7 @@ DATASETS = {
         100,
         200,
         "CUB_200_2011/{images/,images.txt,image_class_labels.txt,train_test_split.txt,classes.txt}",
-        "get it from https://data.caltech.edu/records/65de6-vp158",
+        _DOWNLOAD,
         lambda: _order(_CUB_ORDER),
     ),
     "scars": Dataset(
@@ -314,7 +292,6 @@ DATASETS = {
         "fgvc-aircraft-2013b/data/{images/,variants.txt,images_variant_trainval.txt}",
         _DOWNLOAD,
         lambda: _order(_AIRCRAFT_ORDER),
-        "FGVCAircraft",
     ),
     "herbarium19": Dataset(
         functools.partial(_folder, names=("small-train", "small-validation")),
@@ -324,8 +301,8 @@ DATASETS = {
         "get it from Kaggle's competition herbarium-2019-fgvc6",
         _herbarium_order,
     ),
-    "pets": Dataset(_pets, 19, 37, "oxford-iiit-pet/{images/,annotations/trainval.txt}", _DOWNLOAD, download="OxfordIIITPet"),
-    "flowers": Dataset(_flowers, 51, 102, "flowers-102/{jpg/,setid.mat,imagelabels.mat}", _DOWNLOAD, download="Flowers102"),
+    "pets": Dataset(_pets, 19, 37, "oxford-iiit-pet/{images/,annotations/trainval.txt}", _DOWNLOAD),
+    "flowers": Dataset(_flowers, 51, 102, "flowers-102/{jpg/,setid.mat,imagelabels.mat}", _DOWNLOAD),
     "digits": Dataset(_digits, 5, 10, "nothing", "scikit-learn ships only one pool"),
     "folder": Dataset(
         _folder, 0, 0, "train/<class>/* and, optionally, test/<class>/*", "give --data-root the folder that holds train/"
@@ -344,44 +321,6 @@ def missing(dataset: str, root: Path, file: str) -> MissingData:
     )
 
 
-def _merge(source: Path, root: Path) -> None:
-    for entry in source.iterdir():
-        target = root / entry.name
-        if entry.is_dir() and target.is_dir():
-            _merge(entry, target)
-        elif not entry.is_symlink():
-            entry.replace(target)
-
-
-def download(dataset: str, root: Path) -> None:
-    """Fetch one of the datasets that torchvision can.
-
-    It works in a scratch folder, because torchvision takes a cut-off archive or a half-unpacked folder for a whole one.
-    Archives that are in `root` already are tried first.
-    """
-    from torchvision import datasets
-
-    spec, scratch = DATASETS[dataset], root / f".downloading-{dataset}"
-    archives = [*root.glob("*.t*gz"), *root.glob(f"{spec.layout.split('/')[0]}/*.t*gz")]
-    for reused in [archives, []] if archives else [[]]:
-        shutil.rmtree(scratch, ignore_errors=True)
-        try:
-            scratch.mkdir(parents=True)
-            for archive in reused:
-                link = scratch / archive.relative_to(root)
-                link.parent.mkdir(exist_ok=True)
-                link.symlink_to(archive.absolute())
-            getattr(datasets, spec.download)(scratch, download=True)
-            _merge(scratch, root)
-            return
-        except (OSError, RuntimeError, EOFError, tarfile.TarError, zlib.error, http.client.HTTPException) as error:
-            if not reused:
-                cure = f"give the same command again, or put {spec.layout} in --data-root {root} by hand"
-                raise DataError(f"cannot download {dataset} ({error}): {cure}") from error
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
 def draw_labelled(truth: np.ndarray, n_old: int, share: float = 0.5, seed: int = 0) -> np.ndarray:
     """Labels with -1 for the unlabelled: one draw of a share of all old-class images, from NumPy's legacy generator."""
     old = np.flatnonzero(truth < n_old)
@@ -390,6 +329,22 @@ def draw_labelled(truth: np.ndarray, n_old: int, share: float = 0.5, seed: int =
     labels = np.full(len(truth), -1)
     labels[chosen] = truth[chosen]
     return labels
+
+
+def read_class_names(file: Path) -> list[str]:
+    """One name a line, or a table's column of names: the one below a header such as `name` or `class`, or else the first."""
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeError as error:
+        raise DataError(f"{file} is not UTF-8 text: save it as UTF-8") from error
+    separator = max(",;\t", key=text.count) if suffix(file.name) == ".csv" else "\t"
+    rows = [[cell.strip() for cell in row] for row in csv.reader(text.splitlines(), delimiter=separator)]
+    heading = re.compile(r"((class|common|old)[ _])?(name|label|class|species|category)(e?s)?", re.IGNORECASE)
+    headers = ((line + 1, i) for line, row in enumerate(rows[:5]) for i, cell in enumerate(row) if heading.fullmatch(cell))
+    first, column = next(headers, (0, 0))
+    if names := [row[column] for row in rows[first:] if any(row[column : column + 1])]:
+        return names
+    raise DataError(f"{file} is empty: write one class's name a line")
 
 
 def _class_ids(names: Sequence[str], classes: Sequence[str]) -> set[int]:
@@ -430,7 +385,7 @@ def load_split(
         pool = spec.read(root, train)
     except (FileNotFoundError, NotADirectoryError) as error:
         raise missing(dataset, root, error.filename) from error
-    except (ValueError, KeyError, IndexError, scipy.io.matlab.MatReadError) as error:
+    except (ValueError, KeyError, IndexError) as error:
         raise DataError(f"the annotation files of {dataset} in {root} are damaged ({error!r}); {spec.origin}") from error
     total, n_old = len(pool.classes), spec.old if known_classes is None else known_classes
     if spec.total and total != spec.total:
@@ -465,223 +420,10 @@ def describe(split: Split) -> dict[str, int | str]:
     }
 
 
-# Images and views
+# Augmentation and sampling
 
 
-_UPRIGHT = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_WHITES = (1, *(2**bits - 1 for bits in (8, 10, 12, 14, 16, 24, 31, 32)))  # the usual ranges of deep images
-
-
-@functools.cache
-def _prepare_pillow() -> list[str]:
-    """The formats to try. EPS is not one, since it is a program."""
-    pillow_heif.register_heif_opener()
-    warnings.filterwarnings("ignore", module=r"PIL\.")  # of sizes, which are limited here, and of bad metadata
-    if Image.MAX_IMAGE_PIXELS:
-        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_JPEG_PIXELS // 2)  # Pillow refuses twice this
-    PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
-    # glibc lets a thread keep freed blocks of up to 64 MB. A large image in one block goes back to the system at once.
-    Image.core.set_block_size(max(Image.core.get_block_size(), 2**30))
-    Image.init()
-    return [name for name in Image.ID if name != "EPS"]
-
-
-class _Allowance:
-    """Bytes that threads borrow and give back. One that needs more than there are waits until it is alone."""
-
-    def __init__(self) -> None:
-        self.borrowed = 0
-        self.changed = threading.Condition()
-
-    @contextlib.contextmanager
-    def borrow(self, size: int) -> Iterator[None]:
-        with self.changed:
-            self.changed.wait_for(lambda: self.borrowed == 0 or self.borrowed + size <= DECODING_BYTES)
-            self.borrowed += size
-        try:
-            yield
-        finally:
-            with self.changed:
-                self.borrowed -= size
-                self.changed.notify_all()
-
-
-_ALLOWANCE = _Allowance()
-
-
-def _bytes_to_decode(file: Image.Image, full_pixels: int) -> int:
-    """PNG and JPEG decode straight into the image. The other decoders, and a progressive JPEG's, keep copies."""
-    if file.format in ("JPEG", "MPO"):
-        return 4 * file.width * file.height + 6 * full_pixels * bool(file.info.get("progressive"))
-    return (4 if file.format == "PNG" else 16) * full_pixels
-
-
-def _is_deep(file: Image.Image) -> bool:
-    return file.mode[0] in "IF"
-
-
-def _values(image: Image.Image, unsigned: bool) -> np.ndarray:
-    values = np.asarray(image)
-    return values.view(np.uint32) if unsigned and image.mode == "I" else values  # Pillow takes all 32-bit integers as signed
-
-
-def _black_and_white(values: np.ndarray) -> tuple[float, float]:
-    """The levels of a deep image, whose file seldom says how much of its range the camera used.
-
-    White is the top of the smallest usual range that holds the image, or the image's own top if that would leave it dark.
-    A few hot or dead pixels do not count.
-    """
-    values = values[np.isfinite(values)].astype(np.float64)
-    if not values.size:
-        return 0.0, 1.0
-    low, high = np.quantile(values, [0.001, 0.999], method="nearest")
-    if high > low:
-        values = values[(values >= low - (high - low) / 8) & (values <= high + (high - low) / 8)]
-    low, high = values.min(), values.max()
-    black = min(low, 0.0)
-    white = next((white for white in _WHITES if white >= high), high)
-    if black < 0 or high < white / 8:
-        white = high
-    return black, white if white > black else black + 1
-
-
-def _eight_bits(file: Image.Image, sixteen_bit_colour: bool) -> Callable[[Image.Image], Image.Image]:
-    """What takes any part of the loaded file to 8 bits a channel."""
-    if not (_is_deep(file) or sixteen_bit_colour):
-        return lambda part: part
-    glimpse = file.resize((min(file.width, 1024), min(file.height, 1024)), Image.Resampling.NEAREST)
-    if sixteen_bit_colour:  # Pillow has kept each value's high byte, which of 12 bits is at most 15
-        high = np.quantile(np.asarray(glimpse)[..., :3], 0.999)
-        gain = next((gain for gain in (64, 16, 4) if 0 < high < 256 / gain), 1)
-        brighter = [min(255, value * gain + gain // 2) for value in range(256)]
-        return lambda part: part.point(3 * brighter + list(range(256)) * (part.mode != "RGB"))
-
-    unsigned = getattr(file, "tag_v2", {}).get(ExifTags.Base.SampleFormat, (1,))[0] == 1
-    black, white = _black_and_white(_values(glimpse, unsigned))
-
-    def scale(part: Image.Image) -> Image.Image:
-        values = np.nan_to_num(_values(part, unsigned).astype(np.float64), nan=black).clip(black, white)
-        return Image.fromarray(((values - black) * (255 / (white - black))).round().astype(np.uint8))
-
-    return scale
-
-
-@functools.lru_cache(32)
-def _to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None if the profile is absent, damaged or for another mode."""
-    with contextlib.suppress(ImageCms.PyCMSError, OSError, TypeError):
-        if profile:
-            return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
-    return None
-
-
-def _rgb(part: Image.Image, profile: bytes | None) -> Image.Image:
-    alpha = None
-    mode = {"L": "L", "LA": "L", "CMYK": "CMYK"}.get(part.mode, "RGB")
-    if part.has_transparency_data:
-        part = part.convert("RGBA")
-        alpha = part.getchannel("A")
-    transform = _to_srgb(profile, mode)
-    part = transform.apply(part.convert(mode)) if transform else part.convert("RGB")
-    if alpha:
-        part.putalpha(alpha)
-        part = Image.alpha_composite(Image.new("RGBA", part.size, "white"), part).convert("RGB")
-    return part
-
-
-def _shrunk(file: Image.Image, convert: Callable[[Image.Image], Image.Image], at_least: int) -> Image.Image:
-    """A large image is converted and shrunk in tiles, so that it is never copied whole."""
-    pixels = file.width * file.height
-    if pixels <= KEPT_PIXELS:
-        return convert(file)
-    factor = max(min(file.size) // at_least, math.ceil(math.sqrt(pixels / KEPT_PIXELS)))
-    result = Image.new("RGB", (math.ceil(file.width / factor), math.ceil(file.height / factor)))
-    side = factor * max(1, 512 // factor)
-    for top in range(0, file.height, side):
-        for left in range(0, file.width, side):
-            tile = file.crop((left, top, min(left + side, file.width), min(top + side, file.height)))
-            result.paste(convert(tile).reduce(factor), (left // factor, top // factor))
-    return result
-
-
-def _orientation(file: Image.Image) -> int:
-    try:
-        return int(file.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # bad metadata must not cost the photo, and Pillow raises many kinds for it
-        return 1
-
-
-def _decode(stream: BinaryIO, at_least: int) -> Image.Image:
-    with Image.open(stream, formats=_prepare_pillow()) as file:
-        full_pixels = file.width * file.height
-        file.draft(None, (at_least, at_least))
-        if file.width * file.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        sixteen_bit_colour = file.mode in ("RGB", "RGBA") and bool(re.search(r"RGB[AX]?;16", str(file.tile[:1])))
-        if file.format == "TIFF":  # loading one reads these further tables of metadata, and fails if they are bad
-            for table in (ExifTags.IFD.Exif, ExifTags.IFD.GPSInfo, ExifTags.IFD.Interop):
-                file.getexif().pop(table, None)
-
-        with _ALLOWANCE.borrow(_bytes_to_decode(file, full_pixels)), contextlib.closing(file):
-            file.load()
-            profile = file.info.get("icc_profile")
-            eight_bits = _eight_bits(file, sixteen_bit_colour)
-            image = _shrunk(file, lambda part: _rgb(eight_bits(part), profile if isinstance(profile, bytes) else None), at_least)
-            turn = _UPRIGHT.get(_orientation(file))
-    image.info = {}
-    return image if turn is None else image.transpose(turn)
-
-
-def _decode_file(path: str, at_least: int) -> Image.Image:
-    try:
-        with open(path, "rb") as stream:  # given a path, Pillow maps a plain TIFF into memory and scrambles a turned one
-            return _decode(stream, at_least)
-    except OSError as error:
-        if "truncated" not in str(error):
-            raise
-        # A JPEG may lack nothing but its end marker. Then what is put before a new marker cannot change the picture.
-        content = Path(path).read_bytes()
-        if not content.startswith(b"\xff\xd8"):
-            raise
-        first, second = (_decode(io.BytesIO(content + filler + b"\xff\xd9"), at_least) for filler in (b"", b"\x5a\xc3" * 512))
-        if first.tobytes() != second.tobytes():
-            raise
-        return first
-
-
-def load_image(source: Source, at_least: int = 512) -> Image.Image:
-    """Upright 8-bit sRGB, with transparency on white. A large image comes back smaller, keeping `at_least` pixels a side."""
-    if not isinstance(source, str):
-        return Image.fromarray(source).convert("RGB")
-    try:
-        return _decode_file(source, at_least)
-    except Image.DecompressionBombError as error:
-        raise DataError(
-            f"{source}: over the limit of {MAX_PIXELS:,} pixels ({MAX_JPEG_PIXELS:,} for a JPEG); shrink it"
-        ) from error
-    except Image.UnidentifiedImageError as error:
-        raise DataError(f"{source}: unreadable (not an image); replace it") from error
-    except Exception as error:  # a decoder can raise anything on damaged bytes
-        reason = " ".join(str(error).split()) or type(error).__name__
-        raise DataError(f"{source}: unreadable ({reason}); replace it") from error
-
-
-def content_hash(source: Source) -> str:
-    if not isinstance(source, str):
-        return hashlib.sha256(str(source.shape).encode() + source.tobytes()).hexdigest()[:32]
-    with open(source, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-
-
-class Cut(NamedTuple):
+class Augmentation(NamedTuple):
     """All that is random about a view."""
 
     box: tuple[float, float, float, float]  # left, top, right and bottom, in the image's pixels
@@ -689,7 +431,9 @@ class Cut(NamedTuple):
     colour_changes: list[tuple[int, float]]  # in order: 0 for brightness, 1 for contrast or 2 for saturation, and its factor
 
 
-def draw_cut(image_size: tuple[int, int], rng: random.Random | None, jitter: float, squash: bool, crop: float) -> Cut:
+def draw_augmentation(
+    image_size: tuple[int, int], rng: random.Random | None, jitter: float, squash: bool, crop: float
+) -> Augmentation:
     """A square of the image, or with `squash` a part that has the image's own shape.
 
     Without `rng`: the centre, `crop` of the short side long. With it: a random part 224/256 of that side long, a flip with
@@ -701,7 +445,7 @@ def draw_cut(image_size: tuple[int, int], rng: random.Random | None, jitter: flo
     y = (image_size[1] - height) * (rng.random() if rng else 0.5)
     flip = bool(rng and rng.random() < 0.5)
     changes = [(kind, rng.uniform(1 - jitter, 1 + jitter)) for kind in rng.sample(range(3), 3)] if rng and jitter else []
-    return Cut((x, y, x + width, y + height), flip, changes)
+    return Augmentation((x, y, x + width, y + height), flip, changes)
 
 
 def view(
@@ -713,24 +457,15 @@ def view(
     crop: float = 1.0,
     resample: int = Image.Resampling.BICUBIC,
 ) -> np.ndarray:
-    """8-bit pixels (size, size, 3) of what `draw_cut` draws."""
-    cut = draw_cut(image.size, rng, jitter, squash, crop)
-    image = image.resize((size, size), resample, box=cut.box)
-    if cut.flip:
+    """8-bit pixels (size, size, 3) of what `draw_augmentation` draws."""
+    drawn = draw_augmentation(image.size, rng, jitter, squash, crop)
+    image = image.resize((size, size), resample, box=drawn.box)
+    if drawn.flip:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    for kind, factor in cut.colour_changes:
+    for kind, factor in drawn.colour_changes:
         enhancer = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)[kind]
         image = enhancer(image).enhance(factor)
     return np.asarray(image)
-
-
-def view_rng(content: str, number: int) -> random.Random | None:
-    """View 0 is plain. Any other is drawn from the image's content hash and the view's number alone."""
-    return random.Random(f"{content}-{number}") if number else None
-
-
-def seeded_view(source: Source, content: str, number: int, size: int, jitter: float = 0.0, **framing: Any) -> np.ndarray:
-    return view(load_image(source, 2 * size), size, view_rng(content, number), jitter, **framing)
 
 
 def balanced_batches(labelled: torch.Tensor, batch_size: int, rng: np.random.Generator) -> Iterator[torch.Tensor]:
@@ -749,17 +484,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--dataset", required=True, choices=DATASETS)
     parser.add_argument("--data-root", type=Path, default=Path("datasets"))
     parser.add_argument("--known-classes", type=int)
-    parser.add_argument("--old-classes", type=argparse.FileType(encoding="utf-8-sig"), help="a text file of names, one a line")
+    parser.add_argument("--old-classes", type=Path, help="a text file of names, one a line")
     parser.add_argument("--labelled-share", type=float, default=0.5)
     parser.add_argument("--split-seed", type=int, default=0)
     args = parser.parse_args(argv)
     if not (0 <= args.labelled_share <= 1 and 0 <= args.split_seed < 2**32):
         parser.error("--labelled-share must be from 0 to 1, and --split-seed from 0 to 2³² - 1")
-    names = [line.strip() for line in args.old_classes or () if line.strip()]
     try:
+        names = read_class_names(args.old_classes) if args.old_classes else []
         split = load_split(args.dataset, args.data_root, args.known_classes, True, names, args.labelled_share, args.split_seed)
         print(json.dumps(describe(split), indent=2))
-    except DataError as error:
+    except (DataError, OSError) as error:
         sys.exit(f"error: {error}")
 
 

@@ -12,17 +12,17 @@ On embeddings of your own, with -1 for the unlabelled rows:
 
 from collections.abc import Sequence
 
-from discovery import Discovery
+from ssr2_vlc.discovery.estimator import Discovery
 
 __all__ = ["Discovery", "main"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    # Imported here, so that `Discovery` comes without the encoders.
-    import launch
-    from discovery.command import find_classes
+    from ssr2_vlc import config, experiment, sorting  # here, so that `Discovery` comes without the encoders
 
-    launch.main("discover", find_classes, argv, __doc__)
+    with experiment.start(config.parse("discover", argv, __doc__)) as run:
+        if not run.finished:
+            run.finish(sorting.sort(run))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import argparse
 import csv
 import io
 import json
+import re
 import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,8 +23,9 @@ from numpy.typing import ArrayLike
 from scipy.optimize import linear_sum_assignment
 from sklearn import metrics
 
-PUBLISHED = Path(__file__).parent / "assets" / "published.csv"
-FORMAT = 1  # the newest results.json that this file reads
+_HERE = Path(__file__).parent  # a checkout, or the installed package
+PUBLISHED = _HERE / ("" if (_HERE / "__init__.py").exists() else "ssr2_vlc") / "published.csv"
+FORMAT = 2  # the newest results.json that this file reads
 HIGHER_IS_BETTER = ("all", "old", "new", "nmi", "ari", "rho", "variance_ratio", "silhouette")
 Result = dict[str, Any]
 
@@ -159,7 +161,7 @@ def group(results: Iterable[Result]) -> list[list[Result]]:
     results = list(results)
     recorded_by_all: dict[tuple[str, str], set[str]] = {}
     for result in results:
-        names = set(result["settings"]) - {"seed"}
+        names = set(result["settings"]) - {"seed", "gelu"}  # the weights' fingerprints tell the GELUs apart
         recorded_by_all.setdefault((result["settings"]["method"], code(result)), names).intersection_update(names)
 
     groups: dict[str, dict[int, Result]] = {}
@@ -224,17 +226,30 @@ def published_rows() -> list[dict[str, str]]:
     return list(csv.DictReader(PUBLISHED.read_text(encoding="utf-8").splitlines())) if PUBLISHED.exists() else []
 
 
+def _retriever_size(name: str) -> str:
+    """ "B/16" for ViT-B/16, LAION's CLIP-ViT-B-16 and timm's vit_base_patch16; empty if the name does not say."""
+    found = re.search(r"vit-([blh])[-/](\d\d)|(base|large|huge)[-_]patch(\d\d)", name, re.IGNORECASE)
+    return f"{(found[1] or found[3])[0].upper()}/{found[2] or found[4]}" if found else ""
+
+
 def published(result: Result) -> str:
-    """The paper's figure for this method and dataset, in the variant that shares most flags with the run."""
+    """The paper's figure for this method and dataset, in the variant nearest to the run: by its flags, then its retriever."""
     if result["changes"].keys() & {"old_classes", "labelled_share", "split_seed"}:  # no paper has that split
         return "-"
     settings, given, matches = result["settings"], set(flags(result)), []
+    retriever = settings.get("retriever", "")
+    size = _retriever_size(settings["image_encoder"] if retriever == "backbone" else retriever)
     for row in published_rows():
-        needed = {f"--{part.strip()}" for part in row["flags"].split("--") if part.strip()}
+        others, _, their_retriever = row["flags"].partition("--retriever ")
+        needed = {f"--{part.strip()}" for part in others.split("--") if part.strip()}
         if (row["method"], row["dataset"]) == (settings["method"], settings["dataset"]) and needed <= given:
+            their_size = _retriever_size(their_retriever) or "H/14"
+            source = row["source"]
+            if row["method"] in ("ssr2", "textgcd") and size != their_size:
+                source += f", with the {their_size} retriever"
             figures = " / ".join(row[key] for key in ("all", "old", "new") if row[key])
-            matches.append((len(needed), f"{figures} ({row['source']})"))
-    return max(matches, key=lambda match: match[0])[1] if matches else "-"
+            matches.append((len(needed), size == their_size, not their_retriever, f"{figures} ({source})"))
+    return max(matches, key=lambda match: match[:3])[3] if matches else "-"
 
 
 def published_table(dataset: str) -> list[list[str]]:

@@ -1,5 +1,8 @@
 """The new layers that sit on the pretrained towers: classifiers, a projection head and VLC's attention prototypes."""
 
+import math
+from collections.abc import Iterator, Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,6 +18,32 @@ class Classifier(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         return z @ F.normalize(self.weight, dim=1).T * self.gain
+
+    @torch.no_grad()
+    def in_blocks(self, z: Tensor) -> Iterator[Tensor]:
+        """The logits of any number of rows, a block at a time, since N·K of them need not fit in memory."""
+        for block in z.split(8192):
+            yield self(block.to(self.weight.device))
+
+
+def vote(
+    classifiers: Mapping[str, Classifier], z: Mapping[str, Tensor], trust: Mapping[str, float], temperature: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """SSR²-GCD's prediction: each row's class (N,), by Σₘ trustₘ·softmax(logitsₘ/τ) over the modalities, and its confidence.
+
+    The paper has τ = 1, which leaves the vote too flat for a confidence, so that is always read at τ = 0.04.
+    """
+
+    def tally(logits: tuple[Tensor, ...], temperature: float) -> Tensor:
+        weighted = [trust[modality] * (x / temperature).softmax(1) for modality, x in zip(z, logits, strict=True)]
+        return torch.stack(weighted).sum(0)
+
+    classes, confidences = [], []
+    for logits in zip(*(classifiers[modality].in_blocks(z[modality]) for modality in z), strict=True):
+        winners = tally(logits, temperature).argmax(1)
+        classes.append(winners)
+        confidences.append(tally(logits, 0.04).gather(1, winners[:, None])[:, 0])
+    return torch.cat(classes).cpu(), torch.cat(confidences).cpu()
 
 
 class ProjectionHead(nn.Module):
@@ -81,7 +110,7 @@ class ImagePrototype(nn.Module):
     def __init__(self, dim: int, heads: int = 8, kind: str = "attention", residual: bool = False) -> None:
         super().__init__()
         self.residual = residual
-        self.attention = Attention(dim, heads) if kind == "attention" else None
+        self.attention = Attention(dim, math.gcd(dim, heads)) if kind == "attention" else None
         self.head = ProjectionHead(dim, dim) if kind == "head" else nn.Identity()
         if residual and self.attention:
             nn.init.zeros_(self.attention.out.weight)
@@ -103,7 +132,7 @@ class TextPrototype(nn.Module):
 
     def __init__(self, dim: int, word_dim: int, heads: int = 8, kind: str = "attention") -> None:
         super().__init__()
-        self.attention = Attention(dim, heads, word_dim) if kind == "attention" else None
+        self.attention = Attention(dim, math.gcd(dim, heads), word_dim) if kind == "attention" else None
         self.head = ProjectionHead(word_dim, dim) if kind == "mean-head" else nn.Identity()
 
     def forward(self, h: Tensor, words: Tensor) -> tuple[Tensor, Tensor]:

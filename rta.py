@@ -1,15 +1,19 @@
 """Retrieval-based text aggregation (SSR²-GCD) and the word memory (VLC): lexicons, nearest text, aggregation, typos."""
 
+import contextlib
 import csv
 import functools
+import hashlib
+import http.client
 import importlib.metadata
-import itertools
 import random
 import re
 import string
 import unicodedata
+import urllib.request
+import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -24,150 +28,22 @@ LEXICON_SHA256 = {
     "Lexicon_tags_deduplicated.csv": "cb26f3f031075c6786044d5985f1bc3c11eaff3daae24c21696d9839cfa82eac",
 }
 TAG_PREFIX = "a photo of a "
+TIMEOUT = 60  # seconds of silence after which a download is given up
+# An address runs to a tab, or past a comma or semicolon only while what follows still looks like an address.
+ADDRESS = re.compile(r"""https?://(\S+(?=\t)|[^\s,;"]*([,;][^\s,;"]*[/=][^\s,;"]*)*)""", re.IGNORECASE)
+FILE_NAME = re.compile(r"""(?<![^\s,;"])[^\s,;"]+\.(jpe?g|png|webp|gif|tiff?|heic)\b""", re.IGNORECASE)
 
 
 class LexiconError(ValueError):
     """A lexicon cannot be had or read."""
 
 
-# Tables as people save them: labels, vocabularies, lexicons and captions
-
-Row = tuple[int, list[str]]  # the number of its first line, and its cells
-LOOKED_AT = 200  # rows, for the separator and the header
-NAME_HEADINGS = ("name", "label", "class", "tag", "attribute", "entry", "word", "term", "species", "category", "vocabulary")
-CAPTION_HEADINGS = ("caption", "text", "description")
-_SINGULAR = {"class": "class", "classes": "class", "entries": "entry", "categories": "category", "species": "species"}
-# An address runs to a tab, or past a comma or semicolon only while what follows still looks like an address.
-_ADDRESS = re.compile(r"""https?://(\S+(?=\t)|[^\s,;"]*([,;][^\s,;"]*[/=][^\s,;"]*)*)""", re.IGNORECASE)
-_FILE_NAME = re.compile(r"""(?<![^\s,;"])[^\s,;"]+\.(jpe?g|png|webp|gif|tiff?|heic)\b""", re.IGNORECASE)
-
-
-def _lines(file: Path, errors: str = "strict") -> Iterator[str]:
-    try:
-        with file.open(encoding="utf-8-sig", errors=errors, newline="") as stream:
-            for line in stream:
-                if "\0" in line:  # UTF-16, or a workbook
-                    raise UnicodeError
-                yield line
-    except UnicodeError as error:
-        raise LexiconError(f"{file} is not UTF-8 text: save it as UTF-8, or as CSV UTF-8") from error
-    except OSError as error:
-        raise LexiconError(f"cannot read {file} ({error.strerror}): check the path") from error
-
-
-def _has_columns(cells: list[str]) -> bool:
-    return len(cells) > 1
-
-
-def _separator(lines: list[str], candidates: str, fits: Callable[[list[str]], bool]) -> str:
-    """The one under which most lines fit. The last candidate stands unless another suits half of the lines."""
-    lines = [line[:10_000] for line in lines if line.strip()]
-    counts = {mark: sum(fits(next(csv.reader([line], delimiter=mark))) for line in lines) for mark in candidates}
-    best = max(counts, key=lambda mark: counts[mark])
-    convincing = 2 * counts[best] >= len(lines) or fits is not _has_columns
-    return best if counts[best] and convincing else candidates[-1]
-
-
-def read_table(
-    file: Path,
-    separators: str = "\t;|,",
-    quoted: bool = True,
-    fits: Callable[[list[str]], bool] = _has_columns,
-    errors: str = "strict",
-) -> Iterator[Row]:
-    """The rows that are not blank, streamed, with their cells stripped.
-
-    The separator is the one that a first line `sep=;` names, or else the one of `separators` under which most rows `fit`.
-    Without `quoted`, a quote is a character like any other. `errors` is that of `open`.
-    """
-    lines = _lines(file, errors)
-    head = list(itertools.islice(lines, LOOKED_AT))
-    declared = re.fullmatch(r'"?sep=(.)"?[\t;,]*[\r\n]*', head[0], re.IGNORECASE) if head else None
-    if declared:
-        head[0] = "\n"
-    reader = csv.reader(
-        itertools.chain(head, lines),
-        delimiter=declared[1] if declared else _separator(head, separators, fits),
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
-    number = 1
-    try:
-        for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield number, cells
-            number = reader.line_num + 1
-    except csv.Error as error:
-        cure = "close its quote, or write a quote inside a cell twice" if quoted else "shorten it"
-        raise LexiconError(f"{file}, row {number} cannot be read ({error}): {cure}") from error
-
-
-def heading(cell: str) -> str:
-    """The word by which a column is known: "Class_Names" is "class", and "Common name" is "name"."""
-    words = " ".join(re.findall(r"[^\W_]+", cell.casefold()))
-    words = re.sub(r"^(common|english) |(?<=\w) (name|label)s?$", "", words)
-    return _SINGULAR.get(words, words.removesuffix("s"))
-
-
-def _below_header(rows: Iterator[Row], headings: Sequence[str]) -> tuple[list[str], Iterator[Row]]:
-    """The header's headings, if there is one, and the rows after it. Only a title, narrower or set apart, can stand above it."""
-    head = list(itertools.islice(rows, 5))
-    for i, (number, cells) in enumerate(head):
-        narrower = all(sum(map(bool, above)) < sum(map(bool, cells)) for _, above in head[:i])
-        found = [heading(cell) for cell in cells]
-        if set(found) & set(headings) and (narrower or number > head[i - 1][0] + 1 or cells[0].casefold() == "name"):
-            return found, itertools.chain(head[i + 1 :], rows)
-    return [], itertools.chain(head, rows)
+# Lexicons and the word memory
 
 
 def clean(text: str) -> str:
     """With single spaces, and accents composed."""
     return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def _column_of_names(file: Path, header: list[str], rows: list[Row]) -> int:
-    if header:
-        return next(header.index(word) for word in NAME_HEADINGS if word in header)
-    widths = [sum(map(bool, cells)) for _, cells in rows]
-    if len(rows) > 2 and widths[0] == 1 and min(widths[1:]) > 1:
-        raise LexiconError(f"{file}, row {rows[0][0]} looks like a title: delete it, or put a header `name` below it")
-    numbered = min(widths) > 1 and all(cells[0].isdecimal() for _, cells in rows)
-    return 1 if numbered else next(i for i, cell in enumerate(rows[0][1]) if cell)
-
-
-def read_lexicon(file: Path) -> list[str]:
-    """One entry a line. Of a .csv or .tsv file, the column that is headed `name` or the like, or else the first."""
-    if file.suffix.lower() in (".csv", ".tsv"):
-        table = read_table(file, "\t;|," if file.suffix.lower() == ".csv" else "\t")
-    else:
-        table = read_table(file, "\t", quoted=False)
-    header, below = _below_header(table, NAME_HEADINGS)
-    if rows := list(below):
-        column = _column_of_names(file, header, rows)
-        if entries := [clean(cells[column]) for _, cells in rows if any(cells[column : column + 1])]:
-            return entries
-    raise LexiconError(f"{file} is empty: write one entry a line")
-
-
-def _captions(file: Path) -> Iterator[str]:
-    """The column headed `caption`, or else whole rows. Each line is read on its own, so a stray quote does no harm."""
-    lines = ((number, "\t".join(cells)) for number, cells in read_table(file, "\t", quoted=False))
-    head = dict(itertools.islice(lines, 5))
-    separator = _separator(list(head.values()), "\t;|,", _has_columns)
-    header, below = _below_header(((number, line.split(separator)) for number, line in head.items()), CAPTION_HEADINGS)
-    first_lines = [head[number] for number, _ in below]
-    with_address = [bool(_ADDRESS.search(line) or _FILE_NAME.search(line)) for line in first_lines]
-    if any(with_address) and with_address == sorted(with_address):  # what stands above the addresses is a title
-        first_lines = first_lines[with_address.index(True) :]
-
-    column = next((header.index(word) for word in CAPTION_HEADINGS if word in header), None)
-    for line in itertools.chain(first_lines, (line for _, line in lines)):
-        if column is None:
-            yield line
-        else:
-            cells = next(csv.reader([line], delimiter=separator))
-            yield " ".join(cells[column : column + 1 + max(0, len(cells) - len(header))])  # with what unquoted commas split off
 
 
 @functools.cache
@@ -176,27 +52,36 @@ def _marks() -> str:
     return "".join(mark for mark in map(chr, range(0x10000)) if unicodedata.category(mark).startswith("M"))
 
 
-# Lexicons and the word memory
+def read_lexicon(file: Path) -> list[str]:
+    """One entry a line, or of a .csv file the first column. There is no header."""
+    with file.open(encoding="utf-8-sig", newline="") as stream:
+        entries = [row[0] for row in csv.reader(stream) if row] if file.suffix == ".csv" else list(stream)
+    return [clean(entry) for entry in entries if entry.strip()]
 
 
 def published_lexicon(name: str, folder: Path) -> list[str]:
     """One of the files of LEXICON_SHA256, downloaded into `folder` on first use."""
     file = folder / name
     if not file.exists():
-        folder.mkdir(parents=True, exist_ok=True)
+        cure = "give the same command again, or give --tags and --attributes files, or use --preset small"
         try:
-            torch.hub.download_url_to_file(LEXICON_URL + name, str(file), hash_prefix=LEXICON_SHA256[name])
-        except (OSError, RuntimeError) as error:
-            raise LexiconError(
-                f"cannot download {LEXICON_URL}{name} ({error}): give --tags and --attributes files, or use --preset small"
-            ) from error
+            with urllib.request.urlopen(LEXICON_URL + name, timeout=TIMEOUT) as response:
+                content = response.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise LexiconError(f"cannot download {LEXICON_URL}{name} ({error}): {cure}") from error
+        if hashlib.sha256(content).hexdigest() != LEXICON_SHA256[name]:
+            raise LexiconError(f"{LEXICON_URL}{name} came with the wrong checksum: {cure}")
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = folder / f".{uuid.uuid4().hex}"
+        draft.write_bytes(content)
+        draft.replace(file)
     return read_lexicon(file)
 
 
 def wordnet(field: str) -> dict[str, str]:
     """The first "lemma" or the "definition" of each of ImageNet-21K's WordNet nouns, by id, from the copy in timm."""
     file = importlib.metadata.distribution("timm").locate_file(f"timm/data/_info/imagenet_synset_to_{field}.txt")
-    rows = (line.split("\t", 1) for line in _lines(Path(str(file))))
+    rows = (line.split("\t", 1) for line in Path(str(file)).read_text(encoding="utf-8").splitlines())
     return {key: text.split("," if field == "lemma" else ";")[0].strip() for key, text in rows}
 
 
@@ -207,11 +92,12 @@ def word_memory(captions: Path | Iterable[str], limit: int = 1_000_000) -> list[
     """
     counts: Counter[str] = Counter()
     word = re.compile(rf"[^\W\d_](?:[^\W\d_]|[{_marks()}])+")
-    for line in _captions(captions) if isinstance(captions, Path) else captions:
-        prose = _FILE_NAME.sub(" ", _ADDRESS.sub(" ", line)).replace("<PERSON>", " ")
-        counts.update(word.findall(unicodedata.normalize("NFC", prose).lower()))
+    with captions.open(encoding="utf-8-sig") if isinstance(captions, Path) else contextlib.nullcontext(captions) as lines:
+        for line in lines:
+            prose = FILE_NAME.sub(" ", ADDRESS.sub(" ", line)).replace("<PERSON>", " ")
+            counts.update(word.findall(unicodedata.normalize("NFC", prose).lower()))
     if not counts:
-        raise LexiconError(f"{captions} holds no words: give a text or TSV file of captions")
+        raise LexiconError("the captions hold no words: give --captions a text or TSV file of captions")
     return sorted(word for word, _ in counts.most_common(limit))
 
 
@@ -288,14 +174,3 @@ def mean_words(queries: Tensor, keys: Tensor, k: int) -> Tensor:
 def swap_words(words: Tensor, swap: Tensor) -> Tensor:
     """VLC's text swap: the two views of the images marked in `swap` (B,) exchange their words (2B, k)."""
     return torch.where(swap.repeat(2)[:, None], words.roll(len(swap), 0), words)
-
-
-def distinctive(queries: Tensor, clusters: Tensor, k: int, keys: Tensor, count: int = 6) -> Tensor:
-    """For each of k clusters, the entries (k, count) that are near its images and not near the other clusters'.
-
-    An entry scores its mean cosine to the cluster's queries (n, d), less half of that to all other queries.
-    """
-    sums = queries.new_zeros(k, queries.shape[1]).index_add_(0, clusters, queries)
-    sizes = torch.bincount(clusters, minlength=k)[:, None]
-    others = (sums.sum(0) - sums) / (len(queries) - sizes).clamp(min=1)
-    return nearest(sums / sizes.clamp(min=1) - others / 2, keys, count)

@@ -8,7 +8,6 @@ Defaults in [brackets] are the paper preset's; the method, dataset, preset and r
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,23 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-import adaptive
-import baselines
-import launch
-import losses
-import parallel
-import rta
-import training
-from backend import Backend, Images
-from baselines import gcd_clusters, gcd_terms  # noqa: F401 (released here)
-from cluster import Clustering
-from encoders import Tail, WeightsError
-from models import ImagePrototype, TextPrototype
-from run import section
-from settings import Settings
-from text import Words  # noqa: F401 (released here)
-from training import Batch, Job, Outcome
-from training.selection import Features, Recipe, Selection, validate  # noqa: F401 (released here)
+from ssr2_vlc import adaptive, baselines, cluster, config, experiment, losses, rta, system, training
+from ssr2_vlc.config import Settings
+from ssr2_vlc.encoders.tower import Tail
+from ssr2_vlc.features.retrieval import Words
+from ssr2_vlc.models import ImagePrototype, TextPrototype
+from ssr2_vlc.selection import Selection, clustered
 
 
 class Model(nn.Module):
@@ -42,12 +30,13 @@ class Model(nn.Module):
     def __init__(self, s: Settings, tail: Tail, word_dim: int) -> None:
         super().__init__()
         if s.has_text and s.text_pooling == "mean" and word_dim != tail.dim:
-            raise WeightsError("--text-pooling mean needs --image-encoder and the words to have the same number of dimensions")
-        heads = math.gcd(tail.dim, 8)
+            raise system.UserError(
+                "--text-pooling mean needs --image-encoder and the words to have the same number of dimensions"
+            )
         image_branch, text_pooling = (s.image_branch, s.text_pooling) if s.has_text else ("none", "mean")
         self.tails = nn.ModuleDict({"image": tail})
-        self.image = ImagePrototype(tail.dim, heads, image_branch, s.residual_attention)
-        self.text = TextPrototype(tail.dim, word_dim, heads, text_pooling)
+        self.image = ImagePrototype(tail.dim, kind=image_branch, residual=s.residual_attention)
+        self.text = TextPrototype(tail.dim, word_dim, kind=text_pooling)
         self.head = baselines.projection_head(s, tail.dim) or nn.Identity()
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,21 +63,13 @@ class Model(nn.Module):
         return outputs[:, 0].clone(), self.image(outputs)  # a view would keep all the tokens in memory
 
 
-def forward(
-    backend: Backend, model: Model, batch: Batch, tokens: Tensor, keys: Tensor, queries: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The batch's prototypes v and t, from this process's share of its trunk tokens. Without `queries`, h finds the words."""
-    settings, n = backend.settings, len(batch.rows)
-    with backend.autocast():
-        h, v = model(tokens)
-    h, v = parallel.gather(h.float(), n), parallel.gather(v, n)
-
-    queries = F.normalize(h, dim=1) if queries is None else parallel.gather(queries, n)
-    words = rta.nearest(queries, keys, settings.num_words)  # (2B, k)
-    if settings.text_swap:
-        words = rta.swap_words(words, backend.put(batch.swap))
-    t, _ = model.text(h, keys[words])
-    return v, t
+def text_prototypes(s: Settings, model: Model, batch: training.Batch, h: Tensor, keys: Tensor) -> Tensor:
+    """t (2B, d), from each view's nearest words among `keys`. h finds them, unless the batch has a retriever's queries."""
+    queries = F.normalize(h, dim=1) if batch.queries is None else training.gather(batch.queries, len(h))
+    words = rta.nearest(queries, keys, s.num_words)  # (2B, k)
+    if s.text_swap:
+        words = rta.swap_words(words, system.put(batch.swap, words.device))
+    return model.text(h, keys[words])[0]
 
 
 def loss_terms(s: Settings, v: Tensor, t: Tensor, labels: Tensor, scale: float = 100) -> dict[str, Tensor]:
@@ -103,78 +84,77 @@ def loss_terms(s: Settings, v: Tensor, t: Tensor, labels: Tensor, scale: float =
     return {"supervised": s.supervised_weight * supervised, "cross": (1 - s.supervised_weight) * cross}
 
 
-def make_recipe(settings: Settings) -> Recipe:
-    """The one place where the recipe is chosen."""
-    if settings.recipe == "adaptive":
-        return adaptive.DiscoverySelection(settings) if settings.discovers else adaptive.AdaptiveSelection(settings)
-    return baselines.RECIPES.get(settings.method, Recipe)(settings)
-
-
-def train(job: Job) -> Outcome:
-    settings, backend = job.settings, job.backend
-    recipe = make_recipe(settings)
-    if settings.method != "vlc":
-        return baselines.train(job, recipe, Model)
-
-    # Once: run the frozen trunk over the images, and embed the word memory (§3.1).
-    features = Features(job)
-    tower, words = features.tower, features.words
-    assert words
-    labels = recipe.training_labels(job, features)
-
-    model = Model(settings, tower.tail, features.word_dim).to(backend.device)
-    job.initialise(model)
-    optimizer = training.make_optimizer(settings, model)
-    selection = Selection(job, features, recipe, model, optimizer)
-
-    for epoch in range(selection.resume(), settings.epochs):
-        training.set_rates(optimizer, settings, epoch)
-        batches = training.draw_batches(settings, labels, epoch)
-        word_queries = words.queries(training.own_rows(batches))
-        log = job.loss_log(optimizer, epoch, len(batches))
-
-        for (batch, tokens), queries in zip(training.with_tokens(batches, features.pool, epoch), word_queries, strict=True):
-            v, t = forward(backend, model, batch, tokens, words.keys, queries)  # §3.2
-            terms = loss_terms(settings, v, recipe.text_scale * t, labels[batch.images], tower.logit_scale)  # Eqs. 1 to 3
-            optimizer.zero_grad()
-            torch.stack(list(terms.values())).sum().backward()
-            parallel.average_gradients(model.parameters())
-            optimizer.step()
-            log.add(terms)
-
-        loss_means = log.means()
-        k_and_accuracy = selection.validate()  # §3.3: one Ward tree, cut at every K
-        job.record(epoch=epoch + 1, **loss_means, **k_and_accuracy)
-        selection.checkpoint(epoch + 1)
-
-    return selection.outcome()  # k-means on the best epoch's v
-
-
-def clustered_embeddings(backend: Backend, images: Images, tensors: dict[str, Tensor], facts: dict[str, Any]) -> Tensor:
-    """New images' v, from the tensors and the other facts of a finished run's checkpoint."""
-    tower = backend.image_tower()
-    model = Model(backend.settings, tower.tail, facts["word_dim"]).to(backend.device)
-    model.load_state_dict(section(tensors, "model.best"))
-    return backend.tokens(tower, images).embed(lambda tokens: model(tokens)[1])
-
-
-def predict(backend: Backend, images: Images, tensors: dict[str, Tensor], facts: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """Their clusters and confidences, by the nearest centre."""
-    return Clustering(**section(tensors, "rule")).place(clustered_embeddings(backend, images, tensors, facts))
-
-
-def best_record(s: Settings, log: list[dict[str, Any]]) -> dict[str, Any]:
-    """The log's line for the epoch that these settings keep."""
-    return make_recipe(s).best(log)
-
-
-def final_clustering(s: Settings, v: Tensor, labels: Tensor, k: int, k_given: bool) -> tuple[Clustering, dict[str, Any]]:
-    """The clustering that these settings end with."""
-    return make_recipe(s).cluster(v, labels, k, k_given)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    launch.main("vlc", train, argv, __doc__)
+    with experiment.start(config.parse("vlc", argv, __doc__)) as run:
+        if run.finished:
+            return
+        settings, features, labels = run.settings, run.features, run.pool.labels
+
+        # Once: run the frozen trunk over the images, and embed the word memory (§3.1).
+        tower = features.tower("image")
+        kept = settings.views if settings.epochs else 0
+        images = run.images.map(lambda part: features.image_tokens(tower, part, kept if part is run.pool else 0))
+        frozen = images._replace(validation=images.scored).map(lambda part: F.normalize(part.embed(tower.tail), dim=1))
+        words = Words(features, run.images, frozen, run.dropped_names) if settings.retriever else None
+
+        # The adaptive recipe holds some labels out, and scales t by how well the mean of an image's words classifies those.
+        held, text_scale, summary = None, 1.0, dict[str, Any]()
+        if settings.recipe == "adaptive" and settings.epochs:
+            held, z = adaptive.hold_out(labels, settings.seed), {"image": frozen.pool}
+            if words:
+                z["text"] = rta.mean_words(words.queries.pool, words.keys, settings.num_words)
+            summary = adaptive.weigh_by_class_means(z, labels, held)
+            text_scale = min(1.0, summary["trust"].get("text", 0) / summary["trust"]["image"])
+            labels = labels.masked_fill(held, -1)
+
+        model = Model(settings, tower.tail, words.keys.shape[1] if words else tower.tail.dim).to(features.device)
+        run.initialise(model)
+        optimizer = training.make_optimizer(settings, model)
+        log = training.LossLog(settings, run.board)
+        selection = Selection(run, model, images, words, held)
+        done = run.resume(selection.models, optimizer)
+        if not run.folder.log and (settings.recipe == "adaptive" or not settings.epochs):  # the frozen embedding competes
+            run.record(0, **selection.validate())
+
+        for epoch in range(done, settings.epochs):
+            training.set_rates(optimizer, settings, epoch)
+            clusters = labels
+            if settings.method == "gcd" and settings.representation == "ssr2":
+                clusters = baselines.gcd_clusters(settings, clustered(model, images.pool), labels, run.k, len(run.known_classes))
+            draws = training.draw_epoch(settings, labels, epoch)
+            log.start(epoch, len(draws))
+
+            for batch in training.batches(
+                draws, images.pool, queries=words.cached_queries if words and settings.has_text else None
+            ):
+                with features.autocast():
+                    h, v = model(batch.tokens)  # §3.2
+                h, v = training.gather(h.float(), len(batch.images)), training.gather(v, len(batch.images))
+                if words and settings.has_text:
+                    t = text_scale * text_prototypes(settings, model, batch, h, words.keys)
+                    terms = loss_terms(settings, v, t, labels[batch.images], tower.logit_scale)  # Eqs. 1 to 3
+                else:
+                    with features.autocast():
+                        projected = model.head(h)
+                    terms = baselines.gcd_terms(settings, projected, labels[batch.images], clusters[batch.images])
+                optimizer.zero_grad()
+                torch.stack(list(terms.values())).sum().backward()
+                training.average_gradients(model.parameters())
+                optimizer.step()
+                log.add(terms)
+
+            run.record(epoch + 1, **log.means(model), **selection.validate())  # §3.3: one Ward tree, cut at every K
+            selection.keep_if_best()
+            if run.has_curves:
+                v = clustered(model, images.pool)
+                run.record_curves(
+                    epoch + 1, {"image": v}, cluster.kmeans(v, run.folder.log[-1]["k"], seed=settings.seed, restarts=1)[0]
+                )
+            run.folder.checkpoint(epoch + 1, selection.models, optimizer)
+
+        outcome, stored = selection.outcome(frozen, summary)  # k-means on the best epoch's v
+        run.folder.checkpoint(settings.epochs, selection.models, optimizer, stored)
+        run.finish(outcome)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run one of the papers' experiments over its datasets and seeds, skip what is finished, and print its table.
+# Run one of the papers' experiments over its datasets and seeds, and print its table. A finished run is checked and kept.
 #
 #   scripts/experiments.sh losses --data-root /data          # further flags go to every run
 #   DATASETS="cub pets" SEEDS=0 RUNS=runs scripts/experiments.sh main
@@ -17,8 +17,7 @@ run() { # SCRIPT NAME FLAGS...: experiments that share a NAME share its runs
     for seed in ${SEEDS:-0 1 2}; do
       out=${RUNS:-runs}/$dataset-$2-seed$seed
       folders+=("$out")
-      [ -f "$out/results.json" ] ||
-        "$python" "$here/train_$1.py" --dataset "$dataset" --seed "$seed" --out "$out" "${@:3}" ${extra[@]+"${extra[@]}"} >&2
+      "$python" "$here/train_$1.py" --dataset "$dataset" --seed "$seed" --out "$out" "${@:3}" ${extra[@]+"${extra[@]}"} >&2
     done
   done
 }

@@ -28,7 +28,9 @@ def compression(z: Tensor, membership: Tensor) -> Tensor:
     return torch.stack([(p.sum() + 1e-8) / (2 * len(z)) * logdet(z, p) for p in membership.T]).sum()
 
 
-def ssr2_loss(model: Any, heads: nn.ModuleList, pixels: Tensor, texts: list[list[str]], labels: Tensor, taught: Tensor) -> Tensor:
+def ssr2_loss(
+    model: Any, heads: nn.ModuleList, pixels: Tensor, texts: list[list[str]], labels: Tensor, pseudo_labels: Tensor
+) -> Tensor:
     """One step from epoch 29 on. Each row of `texts` is a base prompt, four tags and four attributes."""
     image = F.normalize(model.encode_image(standardise(pixels)), dim=1)
     ranks = [0.5, 0.5 / 3, 0.5 / 3, 0.5 / 3]
@@ -48,7 +50,7 @@ def ssr2_loss(model: Any, heads: nn.ModuleList, pixels: Tensor, texts: list[list
         mean = (logits / 0.05).softmax(1).mean(0)
         loss = loss + 0.2 * F.cross_entropy(logits[known] / 0.1, labels[known])
         loss = loss + 0.8 * (distillation + 2 * (math.log(k) + (mean * mean.log()).sum()))
-        loss = loss + F.cross_entropy(logits[taught >= 0] / 0.1, taught[taught >= 0])
+        loss = loss + F.cross_entropy(logits[pseudo_labels >= 0] / 0.1, pseudo_labels[pseudo_labels >= 0])
     return loss
 
 

@@ -7,10 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import discovery
-import losses
-import rta
-from cluster import BLOCK, estimate_k, kmeans
+from ssr2_vlc import discovery, losses, rta
+from ssr2_vlc.cluster import BLOCK, estimate_k, kmeans
 
 DIM, TAGS = 512, 22_131
 WIDTHS = (768, 384)

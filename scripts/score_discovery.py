@@ -1,7 +1,7 @@
-"""Score discovery on every dataset in a folder, beside the k-means steps of `--clustering kmeans`.
+"""Score discovery on every dataset in a folder.
 
     python scripts/score_discovery.py photos/ --encoders fast
-    python scripts/score_discovery.py photos/ --conditions half unseen asking growing --no-kmeans
+    python scripts/score_discovery.py photos/ --conditions half unseen asking growing
 
 Each dataset is FOLDER/<name>/train/<class>/*. The first half of its classes are old, and K is never given.
 
@@ -30,16 +30,14 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-import adaptive
-import data
-import discovery
-import eval as metrics
-from backend import Backend, Images
-from cluster import estimate_k
-from discovery.asking import label_next
-from discovery.embedding import Encoders
-from launch import one_line_errors
-from settings import CACHE_DIR, Settings
+from ssr2_vlc import data, discovery
+from ssr2_vlc import eval as metrics
+from ssr2_vlc.config.settings import CACHE_DIR, Settings
+from ssr2_vlc.discovery.asking import label_next
+from ssr2_vlc.features import Features
+from ssr2_vlc.features.joined import JoinedEncoders
+from ssr2_vlc.images import Images, content_hash, load_image
+from ssr2_vlc.system import one_line_errors
 
 CONDITIONS = ("half", "three", "tail", "messy")
 TRIALS = ("unseen", "asking", "asking3", "growing")
@@ -69,7 +67,7 @@ def _labels(truth: Tensor, each: Callable[[int], int], rng: np.random.Generator)
 
 def _frames(source: data.Source, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
     """The photo as an unsteady hand would take it again."""
-    photo = data.load_image(source, 448)
+    photo = load_image(source, 448)
     for _ in range(count):
         left, top, right, bottom = rng.uniform(0, 0.04, 4) * [*photo.size, *photo.size]
         frame = photo.rotate(rng.uniform(-1, 1), Image.Resampling.BICUBIC)
@@ -78,7 +76,7 @@ def _frames(source: data.Source, count: int, rng: np.random.Generator) -> Iterat
 
 
 class Datasets:
-    def __init__(self, folder: Path, names: list[str], encoders: Encoders) -> None:
+    def __init__(self, folder: Path, names: list[str], encoders: JoinedEncoders) -> None:
         self.encoders = encoders
         found = sorted(path.parent for path in folder.glob("*/train") if not names or path.parent.name in names)
         if not found:
@@ -86,7 +84,7 @@ class Datasets:
         self.splits = {root.name: data.load_split("folder", root, 1) for root in found}
 
     def embed(self, sources: list[data.Source]) -> Tensor:
-        return self.encoders.embed(Images(sources, list(map(data.content_hash, sources)), torch.zeros(0)))
+        return self.encoders.embed(Images(sources, list(map(content_hash, sources)), torch.zeros(0)))
 
     def task(self, name: str, condition: str, seed: int) -> Task:
         rng, split = np.random.default_rng(seed), self.splits[name]
@@ -111,13 +109,6 @@ class Datasets:
         junk = [others[i % len(others)][rng.integers(len(others[i % len(others)]))] for i in range(len(x) // 20 * bool(others))]
         more = self.embed(added + junk)
         return Task(torch.cat([x, more]), F.pad(labels, (0, len(more)), value=-1), truth, len(junk))
-
-
-def by_kmeans(task: Task) -> Figures:
-    k = estimate_k(F.normalize(task.x, dim=1), task.labels, int(task.labels.max()) + 1).k
-    ingredients = adaptive.choose(task.x, task.labels, k, 0, adaptive.fixed("auto", "auto", "auto", k_given=False))
-    clusters = adaptive.cluster(task.x, task.labels, k, ingredients, 0).clusters
-    return {"k-means All": task.accuracy(clusters), "k-means K off %": 100 * abs(k / len(task.truth.unique()) - 1)}
 
 
 def by_discovery(task: Task, widths: list[int]) -> Figures:
@@ -175,7 +166,7 @@ def growing(task: Task, widths: list[int], rng: np.random.Generator) -> Figures:
     return {"stayed %": 100 * float((after == earlier)[early & (task.labels < 0)].float().mean()), "All": task.accuracy(after)}
 
 
-def score(datasets: Datasets, condition: str, seeds: list[int], with_kmeans: bool) -> None:
+def score(datasets: Datasets, condition: str, seeds: list[int]) -> None:
     """Prints a Markdown table, a row at a time."""
     widths = datasets.encoders.widths
     columns: dict[str, list[float]] = defaultdict(list)
@@ -191,7 +182,7 @@ def score(datasets: Datasets, condition: str, seeds: list[int], with_kmeans: boo
                 trial = {"unseen": unseen, "asking": asking, "asking3": asking, "growing": growing}[condition]
                 runs.append(trial(task, widths, np.random.default_rng(seed)))
             else:
-                runs.append(by_discovery(task, widths) | (by_kmeans(task) if with_kmeans else {}))
+                runs.append(by_discovery(task, widths))
         if not columns:
             print_row(condition, iter(runs[0]))
             print_row("---", ("---" for _ in runs[0]))
@@ -209,15 +200,14 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--conditions", nargs="+", choices=CONDITIONS + TRIALS, default=CONDITIONS)
     parser.add_argument("--encoders", default="best", help="as discover.py's")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="of the labels; others than 0 shuffle the classes too")
-    parser.add_argument("--kmeans", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--cache-dir", default=CACHE_DIR)
     args = parser.parse_args(argv)
     with one_line_errors():
         settings = Settings(encoders=args.encoders, retriever="", device=args.device, cache_dir=args.cache_dir)
-        datasets = Datasets(args.folder, args.datasets, Encoders(Backend(settings)))
+        datasets = Datasets(args.folder, args.datasets, JoinedEncoders(Features(settings)))
         for condition in args.conditions:
-            score(datasets, condition, args.seeds, args.kmeans)
+            score(datasets, condition, args.seeds)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-import data
+from ssr2_vlc import data
+from ssr2_vlc.system import one_line_errors
 
 
 def link(files: list[Path], folder: Path) -> None:
@@ -21,10 +22,8 @@ def link(files: list[Path], folder: Path) -> None:
 
 def link_labelled(source: Path, known_classes: int, target: Path) -> None:
     """A benchmark made of a split's labelled images alone: settings can be compared on it without any other label."""
-    total = sum(folder.is_dir() for folder in (source / "train").iterdir())
-    if not 1 <= known_classes <= total:
-        sys.exit(f"give --labelled-of N, from 1 to the {total} classes in {source}")
-    split = data.load_split("folder", source, known_classes)
+    with one_line_errors():
+        split = data.load_split("folder", source, known_classes)
     for path, label in zip(split.paths, split.labels, strict=True):
         if label >= 0:
             link([Path(path)], target / "train" / split.old_classes[label])
@@ -48,12 +47,16 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.target.exists() or not (args.source / "train").is_dir():
         parser.error("give a source that holds train/, and a target that does not exist yet")
+    classes = [args.source / "train" / name for name in data.class_folders(args.source / "train")]
+    for flag, count in [("--classes", args.classes), ("--labelled-of", args.labelled_of)]:
+        if count is not None and not 1 <= count <= len(classes):
+            sys.exit(f"give {flag} N, from 1 to the {len(classes)} classes in {args.source}")
     if args.labelled_of is not None:
         if args.tail or args.test or args.inbox or {args.classes, args.seed, args.each} != {None}:
             sys.exit("--labelled-of chooses the images by itself: give it no other flag")
         link_labelled(args.source, args.labelled_of, args.target)
         return
-    rng, classes = random.Random(args.seed or 0), sorted((args.source / "train").iterdir())
+    rng = random.Random(args.seed or 0)
     classes = classes[: args.classes] if args.seed is None else rng.sample(classes, args.classes or len(classes))
     shares = [0.1 ** (args.tail * i / max(1, len(classes) - 1)) for i in range(len(classes))]
     rng.shuffle(shares)

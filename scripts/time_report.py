@@ -18,9 +18,10 @@ from playwright.sync_api import sync_playwright
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-import report
-from data import Split
 from scripts.scale import blobs
+from ssr2_vlc.data import Split
+from ssr2_vlc.discovery import Answers
+from ssr2_vlc.outputs import report
 
 PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 CLICKS = {
@@ -45,7 +46,7 @@ def write_report(folder: Path, n: int, k: int) -> Path:
     counts = {"n_labelled": int((labels >= 0).sum()), "n_unlabelled": int((labels < 0).sum())}
     result: dict[str, Any] = {"k": k, "k_source": "given", "n_old": k // 2, "names": names, "all": None, "settings": {}, **counts}
     split = Split(list(paths), paths, labels.numpy(), names[: k // 2])
-    page = report.render(split, clusters, torch.rand(n), z, [[]] * k, result, [], [])
+    page = report.render(split, Answers.plain(clusters, torch.rand(n)), z, [[]] * k, result, [], [], report.Review())
     (folder / "report.html").write_text(page, "utf-8")
     return folder / "report.html"
 

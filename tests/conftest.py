@@ -1,5 +1,6 @@
 """Small random checkpoints, saved and loaded as a user's files would be, and photos that they can tell apart."""
 
+import copy
 import gc
 import os
 import shutil
@@ -11,6 +12,9 @@ import pytest
 import torch
 import transformers
 from helpers import LAYERS, Trainer, paint_classes, roughen
+
+from ssr2_vlc import baselines, encoders
+from ssr2_vlc.outputs import figures, report  # noqa: F401 (figures keeps the true map)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -24,10 +28,27 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk the libraries' objects again
 
 
-@pytest.fixture(autouse=True)
-def narrow_gcd_head(monkeypatch):
-    """At its true width, which test_released.py keeps, the head costs ten times the rest of a run on these small models."""
-    monkeypatch.setattr("baselines.GCD_WIDTH", 512)
+@pytest.fixture(scope="session", autouse=True)
+def quick_runs(weights):
+    """Spares the runs three costs that have tests of their own: GCD's wide head, the report's map, and reading a model again."""
+    load_towers, loaded = encoders.load_towers, {}
+
+    def load_once(name, flag="the encoder", reading=encoders.USUAL):
+        if not name.startswith(str(weights)):
+            return load_towers(name, flag, reading)
+        key = name, reading, torch.get_rng_state().numpy().tobytes()  # building a model draws random numbers
+        if key not in loaded:
+            if len(loaded) > 30:
+                loaded.clear()
+            loaded[key] = load_towers(name, flag, reading), torch.get_rng_state()
+        torch.set_rng_state(loaded[key][1])
+        return copy.deepcopy(loaded[key][0])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(baselines, "GCD_WIDTH", 512)
+        patch.setattr(report, "flatten", lambda z: (z[:, :2] + 1) / 2)
+        patch.setattr(encoders, "load_towers", load_once)
+        yield
 
 
 def save_siglip(folder, pieces):

@@ -1,8 +1,13 @@
 import csv
+import importlib
 import itertools
 import json
+import multiprocessing
+import os
 import shutil
+import signal
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,13 +15,12 @@ import torch
 from PIL import Image
 
 import discover
-import run
 import train_ssr2
 import train_vlc
+from ssr2_vlc import experiment, files, runs
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
-RELEASED_MODULES = json.loads((ROOT / "tests/golden/interface.json").read_text())["modules"]
 COLOURS = [(230, 30, 30), (30, 230, 30), (30, 30, 230), (230, 230, 30), (230, 30, 230), (30, 230, 230)]
 LAYERS = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 64}
 both_scripts = pytest.mark.parametrize("script", ["ssr2", "vlc"])
@@ -24,6 +28,17 @@ both_scripts = pytest.mark.parametrize("script", ["ssr2", "vlc"])
 
 def copy_of_the_checkout(folder):
     return shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "datasets", "tests"))
+
+
+def edit(file, old, new, count=-1):
+    text = file.read_text(encoding="utf-8")
+    assert old in text
+    file.write_text(text.replace(old, new, count), encoding="utf-8")
+
+
+def on_siglip(weights):
+    towers = "--image-encoder", weights / "siglip", "--text-encoder", weights / "siglip"
+    return "--preset", "siglip", *towers, "--retriever", "backbone"
 
 
 def roughen(model):
@@ -75,18 +90,24 @@ def refusal(call, *args, **kwargs):
     return caught.value.code
 
 
-class Finished:
+class Trained:
+    """What a run has written by the end of its training."""
+
     def __init__(self, folder):
         self.folder = folder
-        self.results = json.loads((folder / "results.json").read_text())
-        self.predictions = read_csv(folder / "predictions.csv")
         self.log = [json.loads(line) for file in folder.glob("log.jsonl") for line in file.read_text().splitlines()]
-        self.tensors = run.load(folder / run.CHECKPOINT)[0]
+        self.tensors = runs.load(folder / runs.CHECKPOINT)[0]
 
     def same_weights(self, other):
-        return self.tensors.keys() == other.tensors.keys() and all(
-            torch.equal(x, other.tensors[n]) for n, x in self.tensors.items()
-        )
+        same_names = self.tensors.keys() == other.tensors.keys()
+        return same_names and all(torch.equal(x, other.tensors[name]) for name, x in self.tensors.items())
+
+
+class Finished(Trained):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.results = json.loads((folder / "results.json").read_text())
+        self.predictions = read_csv(folder / "predictions.csv")
 
 
 class Trainer:
@@ -94,6 +115,7 @@ class Trainer:
 
     def __init__(self, weights, colours, folder):
         self.weights, self.colours, self.folder, self.count = weights, colours, folder, itertools.count()
+        self.trained = {}
 
     def flags(self, script, *flags, out, data=None, small=False):
         w = self.weights
@@ -116,6 +138,16 @@ class Trainer:
         (train_ssr2 if script == "ssr2" else train_vlc).main(self.flags(script, *flags, out=out, **options))
         return Finished(out)
 
+    def loop(self, script, *flags, **options):
+        """The training alone, with nothing scored or reported. The same flags are run only once."""
+        key = script, *map(str, flags), *options.items()
+        if key not in self.trained:
+            out = self.folder / f"run{next(self.count)}"
+            with mock.patch.multiple(experiment.Run, finish=mock.DEFAULT, _conclude=mock.DEFAULT):
+                (train_ssr2 if script == "ssr2" else train_vlc).main(self.flags(script, *flags, out=out, **options))
+            self.trained[key] = Trained(out)
+        return self.trained[key]
+
     def discover(self, labelled, unlabelled, *flags, out=None):
         """discover.py, with a small SigLIP that also names, and a small DINOv2."""
         out, w = out or self.folder / f"run{next(self.count)}", self.weights
@@ -124,3 +156,39 @@ class Trainer:
         own += ["--device", "cpu", "--precision", "fp32", "--cache-dir", self.folder / "cache", "--out", out]
         discover.main([str(part) for part in [*own, *flags]])
         return Finished(out)
+
+
+def snapshot(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.name != ".lock"}
+
+
+def _run_command(command, flags, environment, killed_at):
+    os.environ |= environment
+    write, writes = files.write, itertools.count(1)
+
+    def dying(file, *parts, **options):
+        if file.name == runs.CHECKPOINT and next(writes) == killed_at:
+            os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        write(file, *parts, **options)
+
+    files.write = dying
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    importlib.import_module(command).main(flags)
+
+
+def in_processes(command, *runs_flags, environments=None, killed_at=0):
+    """Run a command in several new processes at once, and return their exit codes. They are spared the libraries' imports.
+
+    With `killed_at`, a process dies without warning in the middle of that write of its checkpoint.
+    """
+    context = multiprocessing.get_context("forkserver")
+    libraries = [f"transformers.models.{name}.modeling_{name}" for name in ("bert", "clip", "dinov2", "resnet")]
+    context.set_forkserver_preload(["clip", "sklearn.manifold", "transformers.models.auto.image_processing_auto", *libraries])
+    processes = []
+    for flags, environment in zip(runs_flags, environments or itertools.repeat({}), strict=False):
+        environment = environment | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+        processes.append(context.Process(target=_run_command, args=(command, list(map(str, flags)), environment, killed_at)))
+        processes[-1].start()
+    for process in processes:
+        process.join()
+    return [process.exitcode for process in processes]

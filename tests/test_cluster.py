@@ -8,9 +8,8 @@ from scipy.optimize import linear_sum_assignment
 from sklearn.cluster import AgglomerativeClustering
 from sklearn.metrics import adjusted_rand_score, silhouette_score
 
-import adaptive
-import cluster
-from eval import cluster_accuracy
+from ssr2_vlc import cluster
+from ssr2_vlc.eval import cluster_accuracy
 
 
 @given(st.integers(4, 60), st.integers(1, 8), st.integers(0, 1000))
@@ -54,15 +53,6 @@ def test_semi_supervised_kmeans_keeps_labels_even_wrong_ones(monkeypatch):
         cluster.kmeans(x, 4, labels)
 
 
-def test_whitening_beats_kmeans_where_classes_share_a_nuisance():
-    x, truth, labels = blobs(12, 60, 8)
-    x = torch.nn.functional.normalize(x + 1.2 * unit(len(x), 3, seed=5).float() @ unit(3, 32, seed=6).float(), dim=1)
-    fitted = adaptive.cluster(x, labels, 12, adaptive.Ingredients(smooth=False), 0)
-    ours, theirs = (cluster_accuracy(truth, c, truth < 8)[0] for c in (fitted.clusters, cluster.kmeans(x, 12, labels)[0]))
-    assert ours > theirs + 5
-    assert torch.equal(fitted.place(x)[0][labels < 0], fitted.clusters[labels < 0])
-
-
 @given(st.integers(0, 1000))
 def test_the_paper_s_rule_takes_the_first_most_accurate_cut(seed):
     x, _, labels = blobs(6, 8, 3, spread=0.25, seed=seed)
@@ -73,15 +63,11 @@ def test_the_paper_s_rule_takes_the_first_most_accurate_cut(seed):
     assert estimate.k == max(accuracy, key=accuracy.get) and estimate.accuracy == pytest.approx(max(accuracy.values()))
 
 
-@given(st.integers(0, 200), st.integers(0, 200))
-def test_trust_grows_with_the_text_s_accuracy(image, text):
-    def trust(a, b):
-        return adaptive.text_trust(torch.arange(201) < a, torch.arange(201) < b)
-
-    assert 0 < trust(image, text) < trust(image, text + 1) < 1
-    assert trust(image, image) < 0.5
-
-
-def test_holding_out_leaves_every_class_a_label():
-    labels = torch.tensor([0, 1, 1, -1, *[2] * 10])
-    assert labels[adaptive.hold_out(labels, 0)].tolist() == [2, 2]
+def test_k_means_takes_label_ids_with_gaps():
+    x, truth, _ = blobs(6, 20, 0)
+    labels = truth.where(torch.isin(truth, torch.tensor([1, 5])) & (torch.arange(120) % 2 == 0), -1)
+    clusters = cluster.kmeans(x, 6, labels)[0].view(6, 20)
+    assert (clusters == clusters[:, :1]).all() and sorted(clusters[:, 0].tolist()) == list(range(6))
+    assert clusters[[1, 5], 0].tolist() == [1, 5]
+    with pytest.raises(ValueError, match="label 50 must be below k = 6"):
+        cluster.kmeans(x, 6, labels.where(labels < 0, 10 * labels))

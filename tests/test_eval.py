@@ -1,24 +1,18 @@
 import csv
 import json
 import math
-import os
-import subprocess
 
 import numpy as np
 import pytest
-from helpers import ROOT, blobs, refusal
+from helpers import blobs, refusal
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 from sklearn.metrics import calinski_harabasz_score, silhouette_samples
 from sklearn.neighbors import kneighbors_graph
 
-import eval as tables
-import figures
-import results
-import settings
-import training
-from eval import cluster_accuracy
+from ssr2_vlc import config
+from ssr2_vlc import eval as tables
+from ssr2_vlc.eval import cluster_accuracy
 
 
 def test_one_match_serves_old_and_new():
@@ -56,34 +50,8 @@ def test_sampled_measures_keep_their_meaning_with_many_classes():
     assert sampled["silhouette"] == pytest.approx(silhouette_samples(x, truth, metric="cosine")[rows].mean(), abs=1e-5)
 
 
-def test_sampled_curves_seek_neighbours_among_all_images(train, monkeypatch):
-    monkeypatch.setattr("training.job.WATCHED", 12)
-    monkeypatch.setattr("results.scoring.MEASURED", 12)
-    result = train("ssr2", "--curves", small=True).results
-    assert result["n_measured"] == 12 and result["curves"][-1]["rho_image"] == result["measures"]["image"]["rho"] > 0.4
-
-
-def test_an_image_is_not_its_own_neighbour_among_identical_ones():
-    x = blobs(5, 20, 0, spread=0.3)[0]
-    expected = kneighbors_graph(x, 10, metric="cosine").tolil().rows
-    assert training.neighbours(x, 10).sort().values.tolist() == expected.tolist()
-    for row, found in enumerate(training.neighbours(x[:2].repeat(15, 1), 10).tolist()):
-        assert row not in found and len(set(found)) == 10 and {other % 2 for other in found} == {row % 2}
-
-
-def test_predictions_on_labelled_images_are_not_scored(train, monkeypatch):
-    honest, finish = train("ssr2", small=True).results, results.finish
-
-    def spoil(run, split, n_labelled, outcome, *rest):
-        outcome.clusters[split.labels >= 0] = 5
-        finish(run, split, n_labelled, outcome, *rest)
-
-    monkeypatch.setattr(results, "finish", spoil)
-    assert train("ssr2", small=True).results["all"] == honest["all"]
-
-
 def stored(folder, flags, score):
-    s = settings.parse("ssr2", flags.split())
+    s = config.parse("ssr2", flags.split())
     result = {"format": 1, "settings": s.identity(), "changes": s.changes(), "seed": s.seed, "data": "", "weights": {}}
     result["name"] = s.name
     folder.mkdir()
@@ -149,40 +117,22 @@ def test_published_lists_dinov2_figures_and_names_the_datasets_it_knows(capsys):
 
 def test_every_published_row_of_our_methods_is_reached_by_its_flags():
     for row in tables.published_rows():
-        for script in (script for script, methods in settings.METHODS.items() if row["method"] in methods):
-            s = settings.parse(script, ["--dataset", row["dataset"], "--method", row["method"], *row["flags"].split()])
+        for script in (script for script, methods in config.presets.METHODS.items() if row["method"] in methods):
+            s = config.parse(script, ["--dataset", row["dataset"], "--method", row["method"], *row["flags"].split()])
             assert tables.published({"settings": s.identity(), "changes": s.changes()}).startswith(row["all"]), row
 
 
-def test_figures(shared_trainer, tmp_path):
-    ssr2 = [str(shared_trainer("ssr2", "--curves", "--eps", eps).folder) for eps in (0.2, 0.5)]
-    vlc = [str(shared_trainer("vlc").folder)]
-    runs = tables.read_runs(map(type(tmp_path), ssr2))
-    assert figures.sweep(runs, "eps", ["all"]).axes[0].lines[0].get_xydata().tolist() == [
-        [0.2, runs[0]["all"]],
-        [0.5, runs[1]["all"]],
-    ]
-    assert figures.curves(runs, ["all"]).axes[0].lines[0].get_xydata()[-1].tolist() == [2, runs[0]["all"]]
-    for kind, folders in {"sweep": ssr2, "curves": ssr2, "tsne": ssr2, "k": vlc, "words": vlc}.items():
-        figures.main([kind, *folders, "--out", str(tmp_path / f"{kind}.png")])
-        assert len(Image.open(tmp_path / f"{kind}.png").getcolors(10**6)) > 50
-    assert "--curves" in refusal(figures.main, ["curves", *vlc, "--out", str(tmp_path / "x.png")])
-
-
-def test_the_experiment_script_loops_and_skips_finished_runs(tmp_path):
-    recorder = tmp_path / "python"
-    recorder.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n')
-    recorder.chmod(0o755)
-    stored(tmp_path / "cub-ssr2-seed0", "--dataset cub", 1.0)
-    script = ROOT / "scripts/experiments.sh"
-    names = subprocess.run([script], capture_output=True, text=True).stderr.split(":")[-1].split()
-    for name in names:
-        subprocess.run(
-            [script, name, "--epochs", "3"], env=os.environ | {"PYTHON": str(recorder), "RUNS": str(tmp_path)}, check=True
-        )
-    calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
-    parsed = [settings.parse(call[0].split("train_")[-1][:-3], call[1:]) for call in calls if "/train_" in call[0]]
-    by_folder = {s.out: s for s in parsed}
-    assert all(s == by_folder[s.out] and s.epochs in (3, 0) for s in parsed)
-    assert str(tmp_path / "cub-ssr2-seed1") in by_folder and str(tmp_path / "cub-ssr2-seed0") not in by_folder
-    assert len(names) == sum(call[0].endswith("eval.py") for call in calls) > 10
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("flowers", "93.5 ± 0.4 / 93.3 ± 0.8 / 93.9 ± 1.0 (SSR² A.6)"),
+        ("flowers --preset clip", "90.1 (SSR² B.10)"),
+        ("flowers --retriever timm/vit_large_patch14_clip_224.openai", "92.4 (SSR² B.10)"),
+        ("flowers --preset clip --retriever ViT-L/14 --alignment clip", "91.8 (SSR² B.10)"),
+        ("flowers --preset clip --retriever ViT-L/14 --representation contrastive", "91.8 (SSR² B.9, with the H/14 retriever)"),
+        ("pets --preset clip --retriever ViT-L/14", "95.7 ± 0.2 / 95.1 ± 0.5 / 96.0 ± 0.4 (SSR² A.6, with the H/14 retriever)"),
+    ],
+)
+def test_a_run_stands_beside_the_published_row_of_its_retriever(flags, expected):
+    chosen = config.parse("ssr2", ["--dataset", *flags.split()])
+    assert tables.published({"settings": chosen.identity(), "changes": chosen.changes()}) == expected

@@ -5,11 +5,10 @@ import pytest
 import torch
 from helpers import ROOT
 
-import losses
-import rta
 import train_ssr2
-from eval import cluster_accuracy
-from settings import Settings
+from ssr2_vlc import losses, rta
+from ssr2_vlc.config import Settings
+from ssr2_vlc.eval import cluster_accuracy
 
 GOLDEN = dict(np.load(ROOT / "tests/golden/ssr2.npz"))
 

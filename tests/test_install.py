@@ -1,63 +1,118 @@
-"""Files copied alone, and the wheel."""
+"""Files copied alone, and the three ways to install."""
 
-import os
+import math
 import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
-from helpers import RELEASED_MODULES, ROOT, Finished, copy_of_the_checkout, read_csv
+from helpers import ROOT, Finished, copy_of_the_checkout, edit, read_csv
 
-from run.source import source_hash
-from scripts.build_wheel import with_relative_imports
+from ssr2_vlc import config, source
 
 PIP = sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"
 
 
-@pytest.mark.parametrize("name", ["losses", "rta", "models", "data", "eval", "cluster"])
-def test_a_file_imports_alone(name, tmp_path):
-    shutil.copy(ROOT / f"{name}.py", tmp_path)
-    done = subprocess.run(
-        [sys.executable, "-E", "-c", f"import {name}; print({name}.__file__)"], cwd=tmp_path, capture_output=True
-    )
-    assert done.stdout.decode().strip() == str(tmp_path.resolve() / f"{name}.py"), done.stderr
+COMMANDS = ["train-ssr2", "train-vlc", "gcd-discover", "gcd-predict", "gcd-eval"]
+# For each stand-alone file, an expression and its value, worked out by hand.
+ALONE = {
+    "losses": ("float(losses.coding_rate(torch.eye(2), eps=1))", math.log(2)),
+    "rta": ("int(rta.nearest(torch.tensor([[0.6, 0.8]]), torch.eye(2), 1))", 1),
+    "models": ("float(models.ProjectionHead(4, 3, 8)(torch.ones(1, 4)).norm())", 1),
+    "data": ("data.describe(data.load_split('digits'))['labelled']", 450),
+    "eval": ("eval.cluster_accuracy([0, 0, 1, 1], [5, 5, 5, 2], [True] * 4)[0]", 75),
+    "cluster": ("int(cluster.kmeans(torch.eye(2).repeat(2, 1), 2, torch.tensor([1, -1, -1, -1]))[0][2])", 1),
+}
 
 
-def test_the_encoders_folder_imports_alone(tmp_path):
-    shutil.copytree(ROOT / "encoders", tmp_path / "encoders")
-    command = [sys.executable, "-E", "-c", "import encoders; print(encoders.load_tower.__code__.co_filename)"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True)
-    assert done.stdout.decode().strip() == str(tmp_path.resolve() / "encoders/loading.py"), done.stderr
+def python(code, **options):
+    done = subprocess.run([sys.executable, "-E", "-W", "ignore", "-c", code], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
-def test_the_build_rewrites_indented_and_mixed_imports():
-    source = "import os, data\ndef f():\n    from run.source import (\n        a,\n    )  # é\n"
-    expected = "import os; from .. import data\ndef f():\n    from ..run.source import a  # é\n"
-    source += "    import eval as e\n    'import data'\n"
-    expected += "    from .. import eval as e\n    'import data'\n"
-    assert with_relative_imports(source.encode(), {"data", "run", "eval"}, 2).decode() == expected
+def test_each_stand_alone_file_computes_with_nothing_beside_it(tmp_path):
+    lines = ["import sys, torch", "assert not __import__('importlib.util').util.find_spec('ssr2_vlc')"]
+    for name, (expression, _) in ALONE.items():
+        (tmp_path / name).mkdir()
+        shutil.copy(ROOT / f"{name}.py", tmp_path / name)
+        lines += [
+            f"sys.path[0] = {str(tmp_path / name)!r}",
+            f"import {name}",
+            f"print({expression})",
+            f"del sys.modules['{name}']",
+        ]
+    printed = python("\n".join(lines), cwd=tmp_path).split()
+    assert list(map(float, printed)) == pytest.approx([value for _, value in ALONE.values()])
 
 
-def test_the_wheel_s_scripts_run_outside_the_checkout(train, tmp_path):
+def install(site, *what):
+    subprocess.run([*PIP, "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, *what], check=True)
+    assert sorted(file.name for file in (site / "bin").iterdir()) == sorted(COMMANDS)
+
+
+def test_a_wheel_holds_the_checkout_s_files_and_runs_outside_it(train, tmp_path):
     checkout = copy_of_the_checkout(tmp_path / "checkout")
     (checkout / "my_plots.py").write_text("import data")
     subprocess.run([*PIP, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, checkout], check=True)
     (wheel,) = tmp_path.glob("*.whl")
-    shipped = {name.split("/")[1].removesuffix(".py") for name in zipfile.ZipFile(wheel).namelist()}
-    assert shipped >= set(RELEASED_MODULES) - {"bench"} and not shipped & {"my_plots", "bench", "scripts", "tests"}
-    assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"ssr2_vlc"}
+    with zipfile.ZipFile(wheel) as archive:
+        shipped = {name: archive.read(name) for name in archive.namelist() if ".dist-info/" not in name}
+    ours = {
+        str(file.relative_to(checkout)): file for file in checkout.glob("ssr2_vlc/**/*.*") if file.suffix not in (".pyi", ".pyc")
+    }
+    ours |= {f"ssr2_vlc/{file.name}": file for file in checkout.glob("*.py") if file.stem not in ("my_plots", "bench")}
+    assert shipped == {name: file.read_bytes() for name, file in ours.items()}
+
     site = tmp_path / "site"
-    subprocess.run([*PIP, "install", "--no-deps", "--no-index", "--target", site, wheel], check=True)
+    install(site, wheel)
     (tmp_path / "data.py").write_text("raise ImportError('a module of the user with the same name')")
-
-    def script(name, *flags):
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(site)])}
-        subprocess.run([site / "bin" / name, *flags], cwd=tmp_path, env=environment, check=True)
-
-    for method in ("ssr2", "vlc"):
-        script(f"train-{method}", *train.flags(method, out=tmp_path / method, small=True))
-        assert Finished(tmp_path / method).results["all"] >= 95
-        assert Finished(tmp_path / method).results["code"] == source_hash(ROOT / f"train_{method}.py")
-    script("gcd-predict", "ssr2", train.colours / "test/class1", "--out", "new.csv", "--cache-dir", "cache", "--device", "cpu")
+    flags = {method: train.flags(method, out=tmp_path / method, small=True) for method in ("ssr2", "vlc")}
+    photos_flags = ["--labelled", str(train.colours / "train"), "--unlabelled", str(train.colours / "test"), "--retriever", ""]
+    local = ["--cache-dir", "cache", "--device", "cpu"]
+    calls = {
+        "train-ssr2": flags["ssr2"],
+        "train-vlc": flags["vlc"],
+        "gcd-discover": [*photos_flags, *local, "--encoders", f"{train.weights / 'dinov2'}@28", "--out", "sorted"],
+        "gcd-predict": ["ssr2", str(train.colours / "test/class1"), "--out", "new.csv", *local],
+        "gcd-eval": ["--published", "flowers"],
+    }
+    code = f"""
+import contextlib, runpy, sys
+sys.path.append({str(site)!r})
+for name, flags in {calls!r}.items():
+    sys.argv = [name, *flags]
+    try:
+        runpy.run_path({str(site / "bin")!r} + "/" + name, run_name="__main__")
+    except SystemExit as end:
+        assert not end.code, end.code
+"""
+    assert "93.5 ± 0.4" in python(code, cwd=tmp_path)
+    for method in flags:
+        result = Finished(tmp_path / method).results
+        assert result["all"] >= 95 and result["code"] == source.code_hash(config.parse(method, flags[method]))
+    assert all(f"/{row['name']}/" in row["path"] for row in Finished(tmp_path / "sorted").predictions)
     assert [row["name"] for row in read_csv(tmp_path / "new.csv")] == ["class1"] * 4
+
+
+def test_a_git_url_and_an_editable_install_claim_one_name_and_the_latter_follows_edits(tmp_path):
+    checkout = copy_of_the_checkout(tmp_path / "checkout")
+    author = "-c", "user.name=test", "-c", "user.email=test@example.org"
+    for command in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "all"]):
+        subprocess.run(["git", *command], cwd=checkout, check=True)
+    install(tmp_path / "from-git", f"git+{checkout.as_uri()}")
+    install(tmp_path / "editable", "--editable", checkout)
+    edit(checkout / "losses.py", "import math", "import math\nEDITED = True")
+
+    code = """
+import importlib.util, site, sys
+for folder in {folders!r}:
+    site.addsitedir(folder)
+    from ssr2_vlc import losses
+    print(hasattr(losses, "EDITED"), any(map(importlib.util.find_spec, ["losses", "data", "train_ssr2", "scripts"])))
+    sys.path.remove(folder)
+    del sys.modules["ssr2_vlc"], sys.modules["ssr2_vlc.losses"]
+"""
+    folders = [str(tmp_path / name) for name in ("from-git", "editable")]
+    assert python(code.format(folders=folders), cwd=tmp_path).splitlines() == ["False False", "True False"]

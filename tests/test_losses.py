@@ -9,9 +9,8 @@ from helpers import unit
 from hypothesis import given
 from hypothesis import strategies as st
 
-import losses
-from models import Attention, ImagePrototype, TextPrototype
 from scripts import plain
+from ssr2_vlc import losses
 
 N = 12
 LABELS = torch.tensor([0, 1, 1, -1, 2, -1]).repeat(2)
@@ -120,33 +119,13 @@ def test_anchors_without_positives_or_labels(supcon):
     assert loss == 0 and not v.grad.any()
 
 
-def multihead(ours, token_dim):
-    theirs = torch.nn.MultiheadAttention(16, 4, kdim=token_dim, vdim=token_dim, batch_first=True).double()
-    with torch.no_grad():
-        theirs.in_proj_bias.normal_()
-        matrices = theirs.in_proj_weight.chunk(3) if token_dim == 16 else [getattr(theirs, f"{x}_proj_weight") for x in "qkv"]
-        for layer, matrix, bias in zip([ours.q, ours.k, ours.v], matrices, theirs.in_proj_bias.chunk(3), strict=True):
-            layer.load_state_dict({"weight": matrix} | ({} if layer is ours.k else {"bias": bias}))
-        ours.out.load_state_dict(theirs.out_proj.state_dict())
-    return theirs
-
-
-@pytest.mark.parametrize("token_dim", [16, 10])
-def test_cross_attention_is_multihead_attention(token_dim):
-    ours, h, words = TextPrototype(16, token_dim, 4).double(), unit(5, 16), 3 * unit(5, 7, token_dim)
-    expected, weights = multihead(ours.attention, token_dim)(h[:, None], words, words)
-    torch.testing.assert_close(ours(h, words), (F.normalize(expected[:, 0], dim=1).float(), weights[:, 0]))
-
-
-def test_self_attention_is_multihead_attention_at_the_class_token():
-    ours, tokens = ImagePrototype(16, 4).double(), (3 * unit(5, 7, 16)).requires_grad_()
-    assert isinstance(ours.attention, Attention)
-    expected = F.normalize(multihead(ours.attention, 16)(tokens, tokens, tokens)[0][:, 0], dim=1).float()
-    torch.testing.assert_close(ours(tokens), expected)
-    grads = [torch.autograd.grad(v[:, 0].sum(), tokens) for v in (ours(tokens), expected)]
-    torch.testing.assert_close(*grads, atol=1e-6, rtol=0)
-
-
-def test_the_residual_prototype_starts_as_the_class_token():
-    tokens = unit(5, 7, 16).float()
-    torch.testing.assert_close(ImagePrototype(16, 4, residual=True)(tokens), tokens[:, 0])
+@pytest.mark.parametrize("n", [41, 135])
+def test_the_soft_compression_of_many_rows_and_its_gradients_are_the_plain_ones(n):
+    """These sizes are halved before they are factorised. One class is empty, and one row is all but absent from another."""
+    z, membership = unit(n, 140).requires_grad_(), unit(n, 4, seed=1).square()
+    membership[:, 0], membership[3, 1] = 0, 1e-9
+    membership.requires_grad_()
+    ours, theirs = losses.class_coding_rate(z.float(), membership.float()), plain.compression(z, membership)
+    assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)
+    for found, expected in zip(*(torch.autograd.grad(value, (z, membership)) for value in (ours, theirs)), strict=True):
+        torch.testing.assert_close(found, expected, atol=1e-4 * float(expected.abs().max()), rtol=0)

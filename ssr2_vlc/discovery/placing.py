@@ -1,0 +1,93 @@
+"""The rule that puts a row into one of the clusters, and says how likely that is to be right."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ssr2_vlc.cluster import BLOCK, class_means
+
+from .mixture import PULL, TEMPERATURE, Mixture, held_out_cosines
+from .space import NEIGHBOURS, Graph, Projection, nearest
+from .strays import Surroundings
+
+# A logistic regression of being right on `Placed.evidence`, fitted on the sets that docs/discovery.md names.
+EVIDENCE_WEIGHTS = (0.21, 2.0, -3.34)
+CLARITY_WEIGHT = 0.36  # of the mean margin of the whole collection
+
+
+class Placed(NamedTuple):
+    clusters: Tensor  # (n,)
+    second: Tensor  # (n,): the next likeliest cluster, or -1 if there is only one
+    evidence: Tensor  # (n, 3): the margin over the other clusters, the voters' agreement around the row, and 1
+
+
+class Clusters(NamedTuple):
+    """Fitted clusters, and the rows that they were fitted on."""
+
+    sums: Tensor  # (k, d), of their members
+    bias: Tensor  # (k,)
+    rows: Tensor  # (n, d)
+    members: Tensor  # (n,): each row's cluster
+    agreement: Tensor  # (n,): the share of the voters that put it there
+
+    @classmethod
+    def of(cls, graph: Graph, mixture: Mixture, agreement: Tensor) -> "Clusters":
+        k = len(mixture.bias)
+        means, sizes = class_means(graph.z, mixture.clusters, k)
+        bias = mixture.bias.masked_fill(sizes == 0, -1e4)
+        return cls(means * sizes[:, None], bias, graph.z, mixture.clusters, agreement)
+
+    def _judge(self, cosines: Tensor, neighbours: Tensor, settled: Tensor) -> Placed:
+        """`settled` (n,) has the clusters that are not in question, and -1 for the other rows."""
+        k, around = len(self.bias), self.members[neighbours]
+        pull = torch.zeros_like(cosines).scatter_add_(1, around, torch.full(around.shape, PULL / around.shape[1]))
+        logits = cosines / TEMPERATURE + pull + self.bias
+        clusters = torch.where(settled >= 0, settled, logits.argmax(1))
+        others = logits.scatter(1, clusters[:, None], -torch.inf)
+
+        margin = (logits.gather(1, clusters[:, None])[:, 0] - others.logsumexp(1)).clamp(-2, 12)
+        nearby = (self.agreement[neighbours] * (around == clusters[:, None])).mean(1)
+        evidence = torch.stack([margin, nearby, torch.ones(len(clusters))], 1)
+        return Placed(clusters, others.argmax(1) if k > 1 else clusters - 1, evidence)
+
+    def own_cosines(self) -> Tensor:
+        return held_out_cosines(self.rows, F.one_hot(self.members, len(self.bias)).float(), self.sums)
+
+    def own_rows(self) -> Placed:
+        """The fitted rows stay where they are, and are judged as if they were not there."""
+        neighbours = nearest(self.rows, self.rows, NEIGHBOURS, skip_self=len(self.rows) > 1)[1]
+        return self._judge(self.own_cosines(), neighbours, self.members)
+
+    def _among_labels(self, unit: Tensor, surroundings: Surroundings) -> Tensor:
+        """The class of a row whose nearest rows all carry one label, or -1: a class of two looks has its mean at neither."""
+        cosines, neighbours = nearest(unit, surroundings.rows, 3)
+        around = self.members[neighbours]
+        is_far = 1 - cosines > 3 * (1 - cosines[:, :1]).clamp(min=1e-6)
+        is_surrounded = (is_far | (surroundings.labelled[neighbours] & (around == around[:, :1]))).all(1)
+        return around[:, 0].masked_fill(~is_surrounded, -1)
+
+    def place(self, unit: Tensor, projection: Projection, surroundings: Surroundings) -> Placed:
+        """Further rows. `surroundings` holds the fitted rows before their projection."""
+        parts = []
+        for block in unit.split(BLOCK):
+            z = projection(block)
+            cosines, neighbours = z @ F.normalize(self.sums, dim=1).T, nearest(z, self.rows, NEIGHBOURS)[1]
+            parts.append(self._judge(cosines, neighbours, self._among_labels(block, surroundings)))
+        return Placed(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _clarity(evidence: Tensor) -> float:
+    return CLARITY_WEIGHT * float(evidence[:, 0].mean()) if len(evidence) else 0.0
+
+
+def calibrate(evidence: Tensor, rehearsed: Tensor, right: Tensor, n_old: int) -> Tensor:
+    """The weights (3,) for the unlabelled rows' evidence. A rehearsal's evidence and rightness move the intercept."""
+    prior = torch.tensor(EVIDENCE_WEIGHTS)
+    shifts = torch.linspace(-4, 4, 161)[:, None]
+    logits = rehearsed @ prior + _clarity(rehearsed) + shifts
+    losses = F.binary_cross_entropy_with_logits(logits, right.float().expand_as(logits), reduction="none").sum(1)
+    losses *= min(1, 10 * n_old / max(len(right), 1))  # a class's rows go wrong together, so they count as ten at most
+    best = shifts[(losses + shifts[:, 0].square() / (2 * 0.5**2)).argmin()]  # few answers move it little
+    return prior + F.pad(best + _clarity(evidence if len(evidence) else rehearsed), (2, 0))

@@ -1,0 +1,177 @@
+"""Rows that must not make a class of their own: near-duplicates, outliers, and strangers that come after the fit.
+
+Distances are 1 - cosine. Labels are (N,), -1 where unlabelled.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from ssr2_vlc.cluster import class_means, sample
+
+from .space import nearest
+
+BURST_WIDTHS = (0.02, 0.05, 0.1, 0.17, 0.25)  # as shares of the distance between two images of one class
+COMPANY = 3  # the neighbours whose mean distance tells how alone a row is
+CROWD = 0.075  # would-be outliers that lie together, and are this share of all rows, are a class
+TOGETHER = 0.6  # their distance to each other, at most, as a share of that to the labels
+CLOSER = 0.06  # the least `_closer` of a stranger
+
+
+def class_width(z: Tensor, labels: Tensor) -> float:
+    """The median distance between two labelled rows of one class. With few such pairs, twice that to a row's near neighbours."""
+    known = (labels >= 0).nonzero()[:, 0]
+    known = known[sample(len(known), 3000)]
+    distances = torch.pdist(z[known]).square() / 2
+    first, second = torch.triu_indices(len(known), len(known), 1)
+    within = distances[(labels[known[first]] == labels[known[second]]) & (distances > 1e-10)]  # copies say nothing of a class
+    if len(within) >= 3:
+        return float(within.median())
+    distinct = z[sample(len(z), 3000)].unique(dim=0)
+    return 2 * float(1 - nearest(distinct, distinct, COMPANY, skip_self=len(distinct) > 1)[0][:, -1].median())
+
+
+def _components(is_linked: Tensor, neighbours: Tensor) -> Tensor:
+    rows, columns = is_linked.nonzero(as_tuple=True)
+    links = coo_array((np.ones(len(rows)), (rows.numpy(), neighbours[rows, columns].numpy())), shape=(len(is_linked),) * 2)
+    return torch.from_numpy(connected_components(links, directed=False)[1]).long()
+
+
+def _first_of_each(groups: Tensor, rank: Tensor) -> Tensor:
+    """For each row (N,), the row of its group with the lowest rank; of several, the first."""
+    order = rank.argsort(stable=True)
+    first = np.unique(groups[order].numpy(), return_index=True)[1]
+    return order[first][groups.unique(return_inverse=True)[1]]
+
+
+def bursts(z: Tensor, width: float) -> Tensor:
+    """A number (N,) that near-duplicates share. z: distinct unit rows. width: that of a class.
+
+    A burst is much narrower than a class, and stands apart: it gains no row when the reach grows by half.
+    """
+    groups = torch.arange(len(z))
+    if len(z) < 2:
+        return groups
+    cosines, neighbours = nearest(z, z, 16, skip_self=True)
+    for share in BURST_WIDTHS:
+        reach = share * width
+        near, wider = (_components(1 - cosines < within, neighbours) for within in (reach, 1.5 * reach))
+        means, sizes = class_means(z, near, int(near.max()) + 1)
+        is_narrow = 1 - means.square().sum(1) < reach  # the mean distance between its rows
+        is_burst = is_narrow[near] & (sizes[near] == torch.bincount(wider)[wider])
+        groups = torch.where(is_burst, _first_of_each(near, torch.zeros(len(z))), groups)
+    return groups
+
+
+def stand_ins(groups: Tensor, labels: Tensor, rank: Tensor) -> Tensor:
+    """For each row (N,), the row that stands for its group: a labelled one if there is any, and then by `rank`, from 0 to 2.
+
+    A labelled row never follows a row with another label.
+    """
+    chosen = _first_of_each(groups, rank + 3 * (labels < 0))
+    own_label = _first_of_each(groups * (int(labels.max()) + 2) + labels + 1, rank)
+    return torch.where(labels >= 0, own_label, chosen)
+
+
+def _crowds(neighbours: Tensor, candidates: Tensor, loneliness: Tensor) -> Tensor:
+    """For each row (n,) of a crowd, the greatest loneliness in that crowd; 0 for the others.
+
+    A crowd is a large group of the candidates (n,), linked by being among each other's `neighbours` (n, m).
+    """
+    is_mutual = (neighbours[neighbours] == torch.arange(len(neighbours))[:, None, None]).any(2)
+    groups = _components(is_mutual & candidates[:, None] & candidates[neighbours], neighbours)
+    is_crowd = torch.bincount(groups) >= max(2 * COMPANY, CROWD * len(groups))
+    greatest = torch.zeros(len(is_crowd)).scatter_reduce(0, groups, loneliness, "amax")
+    return (greatest * is_crowd)[groups]
+
+
+class Surroundings(NamedTuple):
+    """The unit rows that others are measured against, and what is usual among them."""
+
+    rows: Tensor  # (n, d)
+    labelled: Tensor  # (n,) bool
+    limits: Tensor  # (3,): alone, somewhat alone, and far from every labelled row
+    allowed: Tensor  # (n,): the loneliness that is no fault next to each row, which is 0 outside crowds
+
+    @classmethod
+    def fit(cls, unit: Tensor, labels: Tensor) -> tuple["Surroundings", Tensor]:
+        """Also returns which of the rows (n,) are outliers."""
+        known = labels >= 0
+        if len(unit) < 4 * COMPANY:
+            return cls(unit, known, torch.full((3,), torch.inf), torch.zeros(len(unit))), torch.zeros_like(known)
+        cosines, neighbours = nearest(unit, unit, 2 * COMPANY, skip_self=True)
+        loneliness = 1 - cosines[:, :COMPANY].mean(1)
+        median = loneliness.median()
+        spread = loneliness.quantile(0.75) - loneliness.quantile(0.25)
+
+        # A labelled row's distance to the other classes shows how far from all labels a new class may lie.
+        some = known.nonzero()[:, 0][sample(int(known.sum()), 2000)]
+        to_others = (1 - unit[some] @ unit[known].T).masked_fill(labels[some, None] == labels[known], 2).amin(1)
+        far = to_others.quantile(0.5) + 1.7 * (to_others.quantile(0.9) - to_others.quantile(0.5))
+
+        limits = torch.stack([median + (2.5 * spread).maximum(0.5 * median), median + 0.3 * spread, far])
+        surroundings = cls(unit, known, limits, torch.zeros(len(unit)))
+        is_astray = surroundings._are_astray(unit, loneliness) & ~known
+
+        # In a small collection, a whole class can be far from the labels and more varied than the others.
+        to_labels = surroundings._to_labels(unit)
+        candidates = (is_astray | (to_labels > far)) & (loneliness < TOGETHER * to_labels)
+        allowed = _crowds(neighbours, candidates, loneliness)
+        return surroundings._replace(allowed=allowed), is_astray & (loneliness > allowed)
+
+    def _to_labels(self, unit: Tensor) -> Tensor:
+        return 1 - nearest(unit, self.rows[self.labelled], 1)[0][:, 0]
+
+    def _are_astray(self, unit: Tensor, loneliness: Tensor) -> Tensor:
+        alone, somewhat_alone, far = self.limits
+        return (loneliness > alone) | ((self._to_labels(unit) > far) & (loneliness > somewhat_alone))
+
+    def of(self, rows: Tensor) -> "Surroundings":
+        return Surroundings(self.rows[rows], self.labelled[rows], self.limits, self.allowed[rows])
+
+    def outliers(self, unit: Tensor) -> Tensor:
+        """Which other rows (m,) have no company here, or little company and nothing like them among the labelled rows."""
+        cosines, neighbours = nearest(unit, self.rows, COMPANY)
+        loneliness = 1 - cosines.mean(1)
+        return self._are_astray(unit, loneliness) & (loneliness > self.allowed[neighbours[:, 0]])
+
+
+def _closer(z: Tensor, company: Tensor, others: Tensor) -> Tensor:
+    """log(distance to the nearest `others` / distance to the nearest of z[company]) (m,), averaged with that of those nearest."""
+    cosines, found = nearest(z, z[company], COMPANY + 1)
+    is_itself = company[found] == torch.arange(len(z))[:, None]
+    cosines, places = cosines.masked_fill(is_itself, -2).topk(COMPANY)
+    to_each_other = (1 - cosines.mean(1)).clamp(min=1e-6)
+    to_others = (1 - nearest(z, others, COMPANY)[0].mean(1)).clamp(min=1e-6)
+    closer = (to_others / to_each_other).log()
+    return (closer + closer[company[found.gather(1, places)]].mean(1)) / 2
+
+
+def _some_of_each(clusters: Tensor, counts: Tensor) -> Tensor:
+    """Up to counts[c] random rows of each cluster c."""
+    rows = torch.randperm(len(clusters), generator=torch.Generator().manual_seed(0))
+    return torch.cat([rows[clusters[rows] == c][:count] for c, count in enumerate(counts.tolist())])
+
+
+def strangers(z: Tensor, clusters: Tensor, is_distinct: Tensor, fitted: Tensor, members: Tensor) -> Tensor:
+    """Which further rows (m,) keep to themselves, as those of a class that the fit never saw do.
+
+    z, fitted: unit rows. clusters, members: their clusters. Many rows of a fitted class lie close by their number alone. So no
+    more of them count than were fitted, and the fitted rows, split in the same proportions, show how close chance brings them.
+    """
+    sizes = torch.bincount(members, minlength=int(clusters.max()) + 1)
+    company = _some_of_each(clusters.masked_fill(~is_distinct, -1), sizes)
+    if len(company) <= COMPANY:
+        return torch.zeros_like(is_distinct)
+
+    further = torch.bincount(clusters[company], minlength=len(sizes))
+    posing = _some_of_each(members, sizes * further // (sizes + further).clamp(min=1))
+    limit = CLOSER
+    if len(posing) > COMPANY:
+        rest = fitted[~torch.isin(torch.arange(len(fitted)), posing)]
+        limit = max(limit, float(_closer(fitted[posing], torch.arange(len(posing)), rest).quantile(0.95)))
+    return _closer(z, company, fitted) > limit

@@ -1,0 +1,178 @@
+"""CLIP in OpenAI's layout: OpenAI's own models, bare state dicts, and models in open_clip's format, such as BioCLIP."""
+
+import functools
+import hashlib
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from ssr2_vlc.system import UserError
+
+from .parts import CLIP_COLOURS, RESAMPLING, Calling, Colours, Reading, frozen, split, split_if_equal, unfuse
+from .tower import Block, Framing, Tokenize, Tower, quick_gelu
+
+REPOSITORIES = {  # where timm keeps OpenAI's weights as safetensors, under OpenAI's own keys
+    "ViT-B/32": "timm/vit_base_patch32_clip_224.openai",
+    "ViT-B/16": "timm/vit_base_patch16_clip_224.openai",
+    "ViT-L/14": "timm/vit_large_patch14_clip_224.openai",
+    "ViT-L/14@336px": "timm/vit_large_patch14_clip_336.openai",
+    "RN50": "timm/resnet50_clip.openai",
+    "RN101": "timm/resnet101_clip.openai",
+    "RN50x4": "timm/resnet50x4_clip.openai",
+    "RN50x16": "timm/resnet50x16_clip.openai",
+    "RN50x64": "timm/resnet50x64_clip.openai",
+}
+
+
+class _Stem(nn.Module):
+    def __init__(self, embed: nn.Module, positions: nn.Parameter, class_token: nn.Parameter | None = None) -> None:
+        super().__init__()
+        self.embed = embed
+        self.positions = positions
+        self.class_token = class_token
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        x = self.embed(inputs)
+        if self.class_token is not None:
+            x = torch.cat([self.class_token.expand(len(x), 1, -1), x.flatten(2).mT], 1)
+        return x + self.positions[: x.shape[1]]
+
+
+def _blocks(transformer: Any) -> list[Block]:
+    """open_clip lays its blocks out in the same way, with either GELU and at times with gains."""
+    blocks = []
+    for source in transformer.resblocks:
+        attention, mlp = source.attn, source.mlp
+        linears = [*unfuse(attention.in_proj_weight, attention.in_proj_bias), attention.out_proj, mlp.c_fc, mlp.c_proj]
+        activation = quick_gelu if type(mlp.gelu).__name__ == "QuickGELU" else mlp.gelu
+        scales = [scale for name, scale in source.named_parameters() if name.endswith("gamma")]
+        blocks.append(Block(linears, [source.ln_1, source.ln_2], attention.num_heads, activation, scales))
+    return blocks
+
+
+def _split_image(visual: Any, colours: Colours, **facts: Any) -> Tower:
+    stem = [colours, _Stem(visual.conv1, visual.positional_embedding, visual.class_embedding), visual.ln_pre]
+    return split(stem, _blocks(visual.transformer), visual.ln_post, visual.proj, "first", **facts)
+
+
+def _split_text(model: Any, tokenize: Tokenize) -> Tower:
+    stem = [_Stem(model.token_embedding, model.positional_embedding)]
+    return split(stem, _blocks(model.transformer), model.ln_final, model.text_projection, "last", tokenize=tokenize)
+
+
+def _unpadded(padded_ids: Callable[[list[str]], Tensor]) -> Tokenize:
+    """The end token has the highest id."""
+    return lambda texts: [row[: row.index(max(row)) + 1] for row in padded_ids(texts).tolist()]
+
+
+def _tokenizer(limit: int) -> Tokenize:
+    """`clip.tokenize` without the padding, and many times faster on plain text, whose words need no repair and recur."""
+    from clip.clip import _tokenizer as bpe
+
+    start, end = bpe.encoder["<|startoftext|>"], bpe.encoder["<|endoftext|>"]
+
+    @functools.lru_cache(2**17)
+    def encode_word(word: str) -> list[int]:
+        return [bpe.encoder[part] for piece in bpe.pat.findall(word) for part in bpe.bpe(piece).split(" ")]
+
+    def encode(text: str) -> list[int]:
+        if text.isascii() and text.isprintable() and "&" not in text:
+            ids = [token for word in text.lower().split() for token in encode_word(word)]
+        else:
+            ids = bpe.encode(text)
+        row = [start, *ids[: limit - 2], end]
+        return row[: row.index(end) + 1]
+
+    return lambda texts: [encode(text) for text in texts]
+
+
+def _is_official(file: str) -> bool:
+    from clip.clip import _MODELS
+
+    with open(file, "rb") as stream:
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+    return any(digest in url for url in _MODELS.values())
+
+
+def _read(name: str) -> tuple[dict[str, Tensor], bool]:
+    """The state dict, and whether it is known to be OpenAI's."""
+    from huggingface_hub import hf_hub_download
+
+    if not os.path.isfile(name):
+        return load_file(hf_hub_download(REPOSITORIES.get(name, name), "open_clip_model.safetensors")), True
+    if name.endswith(".safetensors"):
+        state = load_file(name)
+    elif _is_official(name):  # TorchScript can run code, so it is read only under a published checksum
+        with warnings.catch_warnings(action="ignore"):
+            state = torch.jit.load(name, map_location="cpu").state_dict()
+    else:
+        state = torch.load(name, map_location="cpu", weights_only=True)
+    return state, "input_resolution" in state  # no other library writes this key
+
+
+def openai(name: str, reading: Reading) -> dict[str, Tower]:
+    warnings.filterwarnings("ignore", "pkg_resources is deprecated")
+    import clip
+
+    state, is_openai = _read(name)
+    model = clip.model.build_model(dict(state)).float()
+    if not is_openai and reading.gelu == "auto":
+        raise UserError(
+            f"{name} does not say which GELU it was trained with: give --gelu quick for OpenAI's weights and their "
+            "fine-tunings, or --gelu exact for open_clip's and LAION's"
+        )
+    is_exact = reading.gelu == "exact" and not is_openai
+    if is_exact:
+        model.load_state_dict(state)  # `build_model` has rounded the matrices to 16 bits, as OpenAI stores them
+        for layer in model.modules():
+            if isinstance(layer, clip.model.ResidualAttentionBlock):
+                layer.mlp.gelu = nn.GELU()
+
+    visual, colours = model.visual, Colours(*CLIP_COLOURS)
+    facts = {"size": visual.input_resolution, "logit_scale": model.logit_scale.exp().item()}
+    if hasattr(visual, "transformer"):
+        image_tower = _split_image(visual, colours, **facts)
+    else:  # a ResNet
+        image_tower = frozen([colours, visual], **facts)
+    towers = {"image": image_tower, "text": _split_text(model, _tokenizer(model.context_length))}
+    if is_exact:  # so that the fingerprints, and with them the cache, tell the two readings of one file apart
+        for tower in towers.values():
+            tower.trunk.register_buffer("exact_gelu", torch.ones(1))
+    return towers
+
+
+def open_clip_format(name: str, reading: Reading) -> dict[str, Tower]:
+    try:
+        import open_clip
+    except ImportError as error:
+        raise UserError(f"{name} is in open_clip's format: pip install open_clip_torch") from error
+
+    address = f"local-dir:{name}" if os.path.isdir(name) else f"hf-hub:{name}"
+    model = open_clip.create_model(address, require_pretrained=True).eval()
+    padded_ids = open_clip.get_tokenizer(address)
+    config = open_clip.get_model_preprocess_cfg(model)
+
+    colours, framing = Colours(*CLIP_COLOURS), Framing()
+    if reading.own_preprocessing:
+        colours = Colours(config["mean"], config["std"])
+        framing = Framing(squash=config["resize_mode"] == "squash", resample=RESAMPLING[config["interpolation"]])
+    size = config["size"] if isinstance(config["size"], int) else config["size"][0]
+    facts = {"size": size, "framing": framing, "logit_scale": model.logit_scale.exp().item()}
+
+    visual = model.visual
+    del model.visual  # what is left is the text tower
+    whole_image = frozen([colours, visual], **facts)
+    whole_text = frozen(
+        [Calling(model, lambda text_model, ids: text_model.encode_text(ids))],
+        tokenize=lambda texts: padded_ids(texts).tolist(),
+        padded=True,
+    )
+    return {
+        "image": split_if_equal(whole_image, lambda: _split_image(visual, colours, **facts)),
+        "text": split_if_equal(whole_text, lambda: _split_text(getattr(model, "text", model), _unpadded(padded_ids))),
+    }

@@ -1,0 +1,276 @@
+"""A pretrained tower: a frozen trunk, a trained tail, the layers that they are made of, and what they expect of their inputs."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ssr2_vlc.system import UserError
+
+Tokenize = Callable[[list[str]], list[list[int]]]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # of a trunk's matrices, by precision
+
+
+class Framing(NamedTuple):
+    """The arguments of `data.view`."""
+
+    squash: bool = False  # stretch the whole photo, instead of cutting a square from it
+    crop: float = 1.0  # the share of each side that the plain view keeps
+    resample: int = 3  # Pillow's number for bicubic
+
+
+def fingerprint(module: nn.Module) -> str:
+    """A hash of the weights, which differs between precisions too."""
+    digest = hashlib.sha256()
+    for tensor in module.state_dict().values():
+        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def quick_gelu(x: Tensor) -> Tensor:
+    """x·sigmoid(1.702·x), OpenAI's approximation of GELU. In place where no gradient is needed."""
+    if x.requires_grad:
+        return F.silu(1.702 * x).div_(1.702)
+    return F.silu(x.mul_(1.702), inplace=True).div_(1.702)
+
+
+class Block(nn.Module):
+    """A transformer block.
+
+    linears: q, k, v, the attention's output, and the MLP's two. scales: DINOv2's gains on the two branches.
+    post_norm: BERT's order of layer norms. gate: makes the MLP fc2(activation(gate(x))·fc1(x)), as in SwiGLU.
+    rotary: turns queries and keys (n, H, T, d/H) by their positions, as in DINOv3; it must leave the first token alone.
+    """
+
+    def __init__(
+        self,
+        linears: Sequence[nn.Linear],
+        norms: Sequence[nn.LayerNorm],
+        heads: int,
+        activation: Callable[[Tensor], Tensor],
+        scales: Sequence[nn.Parameter] = (),
+        post_norm: bool = False,
+        gate: nn.Linear | None = None,
+        rotary: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.q, self.k, self.v, self.out, self.fc1, self.fc2 = linears
+        self.norm1, self.norm2 = norms
+        self.scales = nn.ParameterList(scales)
+        self.heads = heads
+        self.activation = activation
+        self.post_norm = post_norm
+        self.gate = gate
+        self.rotary = rotary
+
+    def _add(self, x: Tensor, branch: Tensor, index: int) -> Tensor:
+        return torch.addcmul(x, branch, self.scales[index]) if self.scales else x + branch
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (self.heads, -1)).transpose(1, 2)  # (n, T, d) -> (n, H, T, d/H)
+
+    def _mlp(self, h: Tensor) -> Tensor:
+        h = h.to(self.fc1.weight.dtype)
+        if self.gate:
+            return self.fc2(self.activation(self.gate(h)) * self.fc1(h))
+        return self.fc2(self.activation(self.fc1(h)))
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        if self.post_norm:
+            h = self.norm1(x)
+            return self.norm2(h + self._mlp(h))
+        return self._add(x, self._mlp(self.norm2(x)), 1)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+        """x: (n, T, d). mask: (n, T), false on padding. -> (n, T, d)"""
+        h = x if self.post_norm else self.norm1(x)
+        h = h.to(torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else self.q.weight.dtype)
+        q, k, v = (self._by_head(layer(h)) for layer in (self.q, self.k, self.v))
+        if self.rotary:
+            q, k = self.rotary(q), self.rotary(k)
+        attended = F.scaled_dot_product_attention(q, k, v, None if mask is None else mask[:, None, None], is_causal=causal)
+        return self._feed_forward(self._add(x, self.out(attended.transpose(1, 2).flatten(2)), 0))
+
+    def one_query(self, x: Tensor, query: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The block's output (n, d) at one token, `query` (n, d), of zero-mean tokens x (n, T, d).
+
+        The key matrix is folded into the query and the value matrix is applied after pooling, so no matrix multiplies all
+        the tokens. The layer norm is folded too: what is left of it is one number a token.
+        """
+        norm = self.norm1
+        variance = torch.linalg.vector_norm(x, dim=2).to(query.dtype).square() / x.shape[2]
+        inverse_std = (variance + norm.eps).rsqrt()[:, None]  # (n, 1, T)
+        q = self.q(norm(query)).unflatten(1, (self.heads, -1))  # (n, H, d/H)
+        scale = q.shape[2] ** -0.5
+        if self.rotary:  # each key turns by its own angle, so the key matrix cannot be folded
+            keys = self.rotary(self._by_head(self.k(norm(x.to(query.dtype)))))
+            scores = torch.einsum("nhe,nhte->nht", q * scale, keys)
+        else:
+            keys = (self.k.weight * (norm.weight * scale)).unflatten(0, (self.heads, -1))
+            scores = torch.einsum("nhe,hed->nhd", q, keys) @ x.mT * inverse_std  # (n, H, T); biases shift all T scores alike
+        if mask is not None:
+            scores = scores.masked_fill(~mask[:, None], -torch.inf)
+        pooled = (scores.softmax(2) * inverse_std) @ x  # (n, H, d)
+        values = torch.einsum("nhd,hed->nhe", pooled, (self.v.weight * norm.weight).unflatten(0, (self.heads, -1)))
+        return self._feed_forward(self._add(query, self.out(values.flatten(1) + self.v(norm.bias)), 0))
+
+
+class PoolingHead(nn.Module):
+    """SigLIP's head: attention from one learnt query, the probe, then a residual MLP. Tokens (n, T, d) -> (n, d).
+
+    linears: as in `Block`. The key matrix is folded into the probe, once for the whole batch.
+    """
+
+    def __init__(
+        self, probe: Tensor, linears: Sequence[nn.Linear], norm: nn.Module, heads: int, activation: Callable[[Tensor], Tensor]
+    ) -> None:
+        super().__init__()
+        self.probe = nn.Parameter(probe.detach())
+        self.q, self.k, self.v, self.out, self.fc1, self.fc2 = linears
+        self.norm = norm
+        self.heads = heads
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        q = self.q(self.probe).view(self.heads, -1)  # (H, d/H)
+        keys = torch.einsum("he,hed->hd", q * q.shape[1] ** -0.5, self.k.weight.unflatten(0, (self.heads, -1)))
+        pooled = torch.bmm(keys.expand(len(x), -1, -1), x.mT).softmax(2) @ x  # (n, H, d)
+        values = torch.einsum("nhd,hed->nhe", pooled, self.v.weight.unflatten(0, (self.heads, -1)))
+        h = self.out(values.flatten(1) + self.v.bias)
+        return h + self.fc2(self.activation(self.fc1(self.norm(h))))
+
+
+class Trunk(nn.Module):
+    """Everything below the tail: 8-bit pixels (n, S, S, 3) or token ids (n, T) -> tokens (n, T, d).
+
+    `norm` is a frozen layer norm after the blocks, for a tail that is not a block.
+    """
+
+    def __init__(self, stem: nn.Module, blocks: Iterable[Block], causal: bool = False, norm: nn.Module | None = None) -> None:
+        super().__init__()
+        self.stem = stem
+        self.blocks = nn.ModuleList(blocks)
+        self.norm = norm
+        self.causal = causal
+        self.centre = norm is None
+        self.requires_grad_(False)
+
+    def use_dtype(self, dtype: torch.dtype) -> None:
+        """Only the matrices: the residual stream and the layer norms stay in float32."""
+        for layer in self.blocks.modules():
+            if isinstance(layer, nn.Linear):
+                layer.to(dtype)
+
+    @torch.no_grad()
+    def forward(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        """mask: (n, T), false on padding at the end, which a causal tower never reads anyway."""
+        with torch.autocast(inputs.device.type, enabled=False):
+            x = self.stem(inputs).contiguous()
+            for block in self.blocks:
+                x = block(x, None if self.causal else mask, self.causal)
+            if self.norm:
+                x = self.norm(x)
+        # In a pre-norm tower only layer norms read the residual stream, so a token's mean never matters.
+        return x - x.mean(2, keepdim=True) if self.centre else x
+
+
+class Tail(nn.Module):
+    """The trained part: the last block, a frozen layer norm and a projection.
+
+    `read` says what the embedding is: the "first" token, the "last", the "mean" of all but the first `skip`, or the output
+    of a pooling "head". With no block, the trunk is a whole model and its one token is projected.
+    """
+
+    block: Any
+    offset: Tensor
+
+    def __init__(
+        self, block: Block | PoolingHead | None, norm: nn.Module, projection: Tensor | None, read: str, skip: int = 0
+    ) -> None:
+        super().__init__()
+        self.block = block.requires_grad_(True) if block else None
+        self.norm = norm.requires_grad_(False)
+        self.read = read
+        self.skip = skip
+        if projection is None:  # DINO and MiniLM have none of their own
+            projection = torch.eye(self.block.q.in_features)
+        self.projection = nn.Parameter(projection.detach().contiguous())
+        self.dim = self.projection.shape[1]
+        self.register_buffer("offset", torch.zeros(self.dim))
+
+    def _project(self, x: Tensor) -> Tensor:
+        return self.norm(x) @ self.projection - self.offset
+
+    def _computable(self, x: Tensor) -> Tensor:
+        """Autocast takes 16-bit tokens as they are."""
+        return x if torch.is_autocast_enabled(x.device.type) else x.to(self.projection.dtype)
+
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """Trunk tokens (n, T, d), padded past `lengths` (n,) -> embeddings (n, dim), not normalised."""
+        dtype = self.projection.dtype
+        if self.block is None:
+            return self._project(x[:, 0].to(dtype))
+        if self.read == "head":
+            return self._project(self.block(self._computable(x)))
+
+        mask = None
+        if lengths is None:
+            lengths = torch.full((len(x),), x.shape[1], device=x.device)
+        else:
+            mask = torch.arange(x.shape[1], device=x.device) < lengths[:, None]
+        if self.read == "mean":
+            h = self.block(x.to(dtype), mask)
+            if mask is not None:
+                h = h * mask[..., None]
+            return self._project(h[:, self.skip :].sum(1) / (lengths[:, None] - self.skip))
+        query = x[:, 0] if self.read == "first" else x[torch.arange(len(x), device=x.device), lengths - 1]
+        return self._project(self.block.one_query(self._computable(x), query.to(dtype), mask))
+
+    def all_tokens(self, x: Tensor) -> Tensor:
+        """An image's trunk tokens (n, T, d) -> the tower's output tokens (n, T or T + 1, dim), its embedding first."""
+        x = x.to(self.projection.dtype)
+        if self.block is None:
+            return self._project(x)
+        if self.read == "head":  # the tokens that the head pools never meet the projection
+            return torch.cat([self(x)[:, None].to(x.dtype), x], 1)
+        tokens = self.block(x)
+        if self.read == "mean":
+            tokens = torch.cat([tokens[:, self.skip :].mean(1, keepdim=True), tokens], 1)
+        return self._project(tokens)
+
+    @torch.no_grad()
+    def append(self, mean: Tensor, matrix: Tensor) -> None:
+        """Fold z -> (z - mean)·matrix into the projection."""
+        self.projection.copy_(self.projection @ matrix)
+        self.offset.copy_((self.offset + mean) @ matrix)
+
+
+@dataclass
+class Tower:
+    trunk: Trunk
+    tail: Tail
+    size: int = 0  # an image tower's own input size
+    patch: int = 0  # if not 0, any multiple of this is a valid size too
+    tokenize: Tokenize | None = None  # a text tower's: cut to fit, with the end token kept
+    logit_scale: float = 100.0
+    framing: Framing = field(default_factory=Framing)  # how an image tower's photos are made square
+    padded: bool = False  # whether a text tower needs every text at full length, which makes it slow
+    notes: list[str] = field(default_factory=list)  # what its user should be told
+
+    def resized(self, size: int, asked: str) -> "Tower":
+        """The same tower for images of another size. `asked` words the flag that asks for it."""
+        if self.patch and size % self.patch:
+            raise UserError(f"{asked}: give a multiple of {self.patch}")
+        if not self.patch and size != self.size:
+            raise UserError(f"{asked}: give {self.size}")
+        return replace(self, size=size, framing=self.framing._replace(crop=1.0))  # the model's margin belongs to its own size
+
+    def to(self, device: torch.device, precision: str = "fp32") -> "Tower":
+        self.trunk.use_dtype(DTYPES[precision])
+        self.trunk.to(device)
+        self.tail.to(device)
+        return self

@@ -1,0 +1,1 @@
+from eval import *  # noqa: F403

@@ -1,0 +1,125 @@
+"""Finding a run's text: SSR²-GCD's prompts, VLC's words, and the candidates for new classes' names."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssr2_vlc import rta, system, tables
+from ssr2_vlc.datasets import Sets
+from ssr2_vlc.encoders.tower import Tower
+from ssr2_vlc.images import Images
+from ssr2_vlc.system import UserError
+
+from . import Features
+from .cache import CachedImages
+from .retriever import Retriever
+from .text import Prompts, TextTrunk
+
+ATTRIBUTES_SHORTLISTED = 1920  # at most, where text is slow to embed; fewer than of the tags, which weigh twice as much
+
+
+class Vocabulary(NamedTuple):
+    """What new classes are named from."""
+
+    entries: list[str]
+    keys: Tensor  # (m, d): the entries' unit embeddings
+    queries: Tensor  # (n, d): those of some scored images, in the same space
+    rows: Tensor | slice = slice(None)  # which images those are
+
+
+def lexicon(features: Features, source: str, field: str = "lemma") -> list[str]:
+    """The entries that --tags, --attributes or --vocabulary names. `field` is the part of WordNet that stands in for them."""
+    if source == "wordnet":
+        return list(dict.fromkeys(rta.wordnet(field).values()))
+    if source in rta.LEXICON_SHA256:
+        return rta.published_lexicon(source, features.cache_dir / "published")
+    return tables.read_list(Path(source))
+
+
+def _without(entries: list[str], class_names: Sequence[str], single_words: bool = False) -> list[str]:
+    kept = rta.without_names(entries, class_names, single_words) if class_names else entries
+    if not kept:
+        raise UserError("--drop-class-names leaves no text to retrieve: give a larger lexicon")
+    return kept
+
+
+def _vocabulary(retriever: Retriever, queries: Tensor, entries: list[str]) -> Vocabulary:
+    """Of --vocabulary if that is given, and otherwise of the run's own `entries`."""
+    if source := retriever.features.settings.vocabulary:
+        entries = retriever.shortlist(lexicon(retriever.features, source), queries, 4)
+    return Vocabulary(entries, retriever.keys(entries).cpu(), queries)
+
+
+def nearest_prompts(retriever: Retriever, tower: Tower, queries: Tensor, tags: list[str], attributes: list[str]) -> Prompts:
+    """Each image's nearest tags and attributes, behind the base prompt or joined with it in one sentence."""
+    features, settings = retriever.features, retriever.features.settings
+    tag_rows = rta.nearest(queries, retriever.keys(tags), settings.num_tags).cpu()
+    attribute_rows = rta.nearest(queries, retriever.keys(attributes), settings.num_attributes).cpu()
+    n_tags = tag_rows.shape[1]
+
+    texts = [settings.base_prompt, *(tag.replace(rta.TAG_PREFIX, "") for tag in tags), *attributes]
+    base_rows = torch.zeros_like(tag_rows[:, :1])
+    table = torch.cat([base_rows, 1 + tag_rows, 1 + len(tags) + attribute_rows], 1)  # (N, prompts): indices into `texts`
+    if settings.text == "joined":
+        rows = [[texts[i] for i in row] for row in table.tolist()]
+        texts = [rta.joined_sentence(row[0], row[1 : 1 + n_tags], row[1 + n_tags :]) for row in rows]
+        table = torch.arange(len(texts))[:, None]
+    trunk = TextTrunk(tower, features.precision, features.cache_dir)
+    return Prompts(trunk, texts, table, n_tags, settings.typos if features.keep else 0)
+
+
+class RetrievedText:
+    """SSR²-GCD's text. A method with no text tower retrieves only to name its classes, or not at all."""
+
+    def __init__(self, features: Features, tower: Tower | None, images: Images, dropped_names: Sequence[str]) -> None:
+        settings = features.settings
+        self.prompts: Prompts | None = None
+        self.vocabulary: Vocabulary | None = None
+        self.lexicons: list[list[str]] = []  # the tags and attributes that were searched
+        self.summary: dict[str, dict[str, int]] = {}  # for results.json
+        if not settings.retriever:
+            return
+
+        all_tags, all_attributes = lexicon(features, settings.tags), lexicon(features, settings.attributes, "definition")
+        tags, attributes = _without(all_tags, dropped_names), _without(all_attributes, dropped_names)
+        self.summary["removed"] = {"tags": len(all_tags) - len(tags), "attributes": len(all_attributes) - len(attributes)}
+
+        retriever = Retriever(features)
+        queries = retriever.queries(images)
+        tags = retriever.shortlist(tags, queries, settings.num_tags)
+        if tower:
+            attributes = retriever.shortlist(attributes, queries, settings.num_attributes, ATTRIBUTES_SHORTLISTED)
+            self.prompts = nearest_prompts(retriever, tower, queries, tags, attributes)
+        self.lexicons = [tags, attributes]
+        self.vocabulary = _vocabulary(retriever, queries, tags)
+
+
+class Words:
+    """VLC's word memory, and what searches it: the embedding h, or where images and words share no space, a frozen retriever.
+
+    frozen: the images' unit embeddings before training.
+    """
+
+    def __init__(self, features: Features, images: Sets[Images], frozen: Sets[Tensor], dropped_names: Sequence[str]) -> None:
+        settings = features.settings
+        captions = rta.wordnet("lemma").values() if settings.captions == "wordnet" else tables.captions(Path(settings.captions))
+        whole = rta.word_memory(captions)
+        allowed = _without(whole, dropped_names, single_words=True)
+        self.removed = len(whole) - len(allowed)
+        retriever = Retriever(features)
+        if retriever.image and retriever.name != settings.text_encoder and "text_encoder" in settings.changes():
+            system.warn(f"--text-encoder has no effect, since {retriever.name} embeds the words itself")
+
+        self.cached_queries: CachedImages | None = None  # the retriever's, of the pool's views; none where h searches
+        self.queries = frozen
+        if not (retriever.image and retriever.name == settings.image_encoder):
+            self.cached_queries = retriever.cached_queries(images.pool, settings.views if settings.has_text else 0)
+            needed = images if settings.inductive else images._replace(validation=images.pool)
+            self.queries = needed.map(lambda part: retriever.cached_queries(part).embed())
+
+        self.memory = retriever.shortlist(allowed, self.queries.pool, settings.num_words)
+        self.keys = retriever.keys(self.memory)
+        self.vocabulary = _vocabulary(retriever, self.queries.scored, self.memory)

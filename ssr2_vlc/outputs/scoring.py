@@ -1,0 +1,117 @@
+"""The only scoring against hidden labels."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssr2_vlc import eval as metrics
+from ssr2_vlc import rta
+from ssr2_vlc.cluster import sample
+from ssr2_vlc.data import Split
+from ssr2_vlc.datasets import Sets
+from ssr2_vlc.runs import load, save
+from ssr2_vlc.training import draw_curves
+
+from . import Outcome
+
+FOLLOWED = 10_000  # unlabelled images that --curves follows
+MEASURED = 3000  # unlabelled images that the embedding measures are averaged over, and that the figures show
+ACCURACIES = ("all", "old", "new", "nmi", "ari")
+
+
+def score(split: Split, clusters: Tensor, rows: np.ndarray) -> dict[str, float | None]:
+    """`clusters` are those of `rows`."""
+    if split.truth is None:
+        return dict.fromkeys(ACCURACIES)
+    return metrics.scores(split.truth[rows], clusters.numpy(), split.truth[rows] < len(split.old_classes))
+
+
+def neighbours(z: Tensor, k: int, rows: Tensor | None = None) -> Tensor:
+    """The k nearest other rows of each unit row, or of `rows`. Images with the same text tie, so a row need not come first."""
+    rows = torch.arange(len(z)) if rows is None else rows
+    found = rta.nearest(z[rows.to(z.device)], z, k + 1).cpu()
+    itself_last = (found == rows[:, None]).argsort(dim=1, stable=True)
+    return found.gather(1, itself_last[:, :-1])
+
+
+def save_for_curves(
+    folder: Path, epoch: int, z: dict[str, Tensor], clusters: Tensor, labels: Tensor, device: torch.device
+) -> None:
+    """Write down the clusters of some unlabelled images, and their neighbours among all, to be scored outside the method."""
+    loose = (labels < 0).nonzero()[:, 0]
+    some = sample(len(loose), FOLLOWED)
+    graphs = {modality: loose[neighbours(x[loose].to(device), 10, some)].int() for modality, x in z.items()}
+    save(folder / "curves" / f"{epoch:05d}.safetensors", graphs | {"rows": loose[some], "clusters": clusters[loose[some]]}, {})
+
+
+def _curve_files(folder: Path) -> list[Path]:
+    return sorted((folder / "curves").glob("*.safetensors"))
+
+
+def _score_epoch(file: Path, pool: Split) -> dict[str, Any]:
+    assert pool.truth is not None
+    kept = load(file, "delete it")[0]
+    rows = kept.pop("rows").numpy()
+    scores = score(pool, kept.pop("clusters"), rows)
+    return scores | {f"rho_{modality}": metrics.same_class(graph.numpy(), pool.truth, rows) for modality, graph in kept.items()}
+
+
+@contextlib.contextmanager
+def live_scores(folder: Path, board: Any, pool: Split) -> Iterator[None]:
+    """Score each epoch's file as it appears, for the live curves. A thread does it, so the method holds nothing that could."""
+    stop = threading.Event()
+    seen = set(_curve_files(folder))
+
+    def follow() -> None:
+        stopping = False
+        while not stopping:
+            stopping = stop.wait(1)
+            for file in sorted(set(_curve_files(folder)) - seen):
+                draw_curves(board, "score", _score_epoch(file, pool), int(file.stem))
+                seen.add(file)
+
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def scores(folder: Path, splits: Sets[Split], outcome: Outcome) -> dict[str, Any]:
+    """The figures of results.json. Where there is a ground truth, this writes sample.safetensors too."""
+    split, rows = splits.scored, np.flatnonzero(splits.scored.labels < 0)
+    by_rule = outcome.summary.get("k_by_rule", {})
+    result: dict[str, Any] = score(split, outcome.clusters[rows], rows) | outcome.summary
+    result["baseline"] = score(split, outcome.baseline[rows], rows)
+    result["clusters_in_use"] = len(outcome.clusters[rows].unique())
+    if by_rule:
+        result["k_by_rule"] = {rule: {"k": k} for rule, k in by_rule.items()}
+    if split.truth is None:
+        return result
+
+    truth = split.truth[rows]
+    result["k_true"] = len(split.old_classes) + len(split.new_classes)
+    if outcome.cluster_at:
+        wanted = {result["k_true"], result["k_estimate"], *by_rule.values()}
+        clusters = {k: outcome.clusters if k == outcome.k else outcome.cluster_at(k) for k in wanted}
+        at = {k: {"k": k, **score(split, clusters[k][rows], rows)} for k in wanted}
+        result["true_k"] = at[result["k_true"]]
+        result["estimated_k"] = at[result["k_estimate"]]
+        result["k_by_rule"] = {rule: at[k] for rule, k in by_rule.items()}
+
+    some = sample(len(rows), MEASURED).numpy()
+    spaces = outcome.embeddings.scored | {f"frozen_{modality}": z for modality, z in outcome.frozen.items()}
+    result["measures"] = {name: metrics.measures(z[rows].numpy(), truth, some) for name, z in spaces.items()}
+    result["n_measured"] = len(some)
+    result["curves"] = [{"epoch": int(file.stem), **_score_epoch(file, splits.pool)} for file in _curve_files(folder)]
+    shown = {name: z[rows[some]] for name, z in spaces.items()}
+    save(folder / "sample.safetensors", shown | {"truth": torch.from_numpy(truth[some])}, {})
+    return result

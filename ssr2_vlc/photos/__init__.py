@@ -1,0 +1,164 @@
+"""A person's own photos: reading the sorted ones and the loose ones."""
+
+import functools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ssr2_vlc.data import IMAGE_SUFFIXES, DataError, Split, list_files, suffix
+from ssr2_vlc.features.cache import Store
+from ssr2_vlc.images import DECODING, MAX_PIXELS, UNREAD_SUFFIXES, content_hash, load_image
+from ssr2_vlc.rta import clean
+from ssr2_vlc.system import in_threads, say
+
+from .labels import JUNK, one_spelling, read_rows
+
+MARKER = ".gcd-export"  # of an exported folder: it holds hashes of the predictions that the folder was laid out from
+Skipped = list[tuple[str, str]]  # path and reason
+
+
+def readable(paths: Sequence[str], cache_dir: Path | None = None) -> tuple[dict[str, str], Skipped]:
+    """The hashes of the files that decode, and the others with their reasons. The cache remembers those that did."""
+    hashes = {}
+    store = cache_dir and Store(cache_dir, "readable", MAX_PIXELS, DECODING)
+
+    def fault(path: str) -> str:
+        try:
+            if not os.path.isfile(path):
+                return "no such file"
+            key = hashes[path] = content_hash(path)
+            if not (store and store.read(key, torch.empty(1))):
+                load_image(path, 64)
+                if store:
+                    store.write(key, torch.ones(1))
+        except OSError as error:
+            return f"unreadable ({error.strerror})"
+        except DataError as error:
+            return str(error).removeprefix(f"{path}: ")
+        return ""
+
+    faults = dict(zip(paths, in_threads(fault, paths, "checking images"), strict=True))
+    return {path: hashes[path] for path in paths if not faults[path]}, [(path, why) for path, why in faults.items() if why]
+
+
+def announce(skipped: Skipped, most: int = 10) -> None:
+    for path, reason in skipped[:most]:
+        say(f"skipped {path}: {reason}")
+    if len(skipped) > most:
+        say(f"skipped {len(skipped) - most:,} more: see skipped.csv")
+
+
+def _outside_exports(folder: Path, paths: list[str]) -> list[str]:
+    """An export below a folder only repeats photos that are elsewhere."""
+
+    @functools.cache
+    def is_exported(parent: Path) -> bool:
+        if parent in (folder, parent.parent):
+            return False
+        if (parent / MARKER).exists():
+            say(f"passed over the export {parent}: to use its corrections, give it as --labelled")
+            return True
+        return is_exported(parent.parent)
+
+    return [path for path in paths if not is_exported(Path(path).parent)]
+
+
+def list_photos(folder: Path) -> list[str]:
+    """The images below a folder. Photos that cannot be read, such as camera raw files, are counted aloud."""
+    found = _outside_exports(folder, list_files(folder, IMAGE_SUFFIXES | UNREAD_SUFFIXES))
+    unread = Counter(suffix(path) for path in found if suffix(path) in UNREAD_SUFFIXES)
+    if unread:
+        kinds = ", ".join(sorted(unread))
+        say(f"passed over {unread.total():,} {kinds} files in {folder}, which are not read: export them as JPEG to sort them")
+    return [path for path in found if suffix(path) in IMAGE_SUFFIXES]
+
+
+def _place(path: str) -> str:
+    """Where a file is, whichever way its folder was reached. A link to a photo is a file of its own."""
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+
+
+class Collection(NamedTuple):
+    """A photo is its content, under whatever names it is listed."""
+
+    split: Split
+    skipped: Skipped
+    hashes: dict[str, str]  # by path
+    listed: Split  # the same files with their labels as written
+    junk: list[str]  # files that are labelled JUNK
+    conflicts: list[tuple[str, str]]  # paths and labels of the photos that have several labels
+
+    def are_junk(self) -> list[bool]:
+        """For each row of the split."""
+        marked = {self.hashes[path] for path in self.junk}
+        return [self.hashes[path] in marked for path in self.split.paths]
+
+
+def _split(pairs: Sequence[tuple[str, str]], loose: Sequence[str]) -> Split:
+    ids = {name: i for i, name in enumerate(sorted({label for _, label in pairs}))}
+    paths = [path for path, _ in pairs] + list(loose)
+    return Split([*paths], paths, np.array([ids[label] for _, label in pairs] + [-1] * len(loose)), list(ids))
+
+
+def _resolve(pairs: list[tuple[str, str]], loose: list[str], hashes: dict[str, str], skipped: Skipped) -> Collection:
+    """A photo with two different labels has none."""
+    labels_of = defaultdict(set)
+    for path, label in pairs:
+        labels_of[hashes[path]].add(label)
+    conflicts = sorted((pair for pair in pairs if len(labels_of[hashes[pair[0]]]) > 1), key=lambda pair: hashes[pair[0]])
+    agreed = [(path, label) for path, label in pairs if len(labels_of[hashes[path]]) == 1]
+    for path, label in conflicts[:10]:
+        others = ", ".join(map(repr, sorted(labels_of[hashes[path]] - {label})))
+        say(f"{path} is labelled {label!r}, and the same photo {others}: it counts as unlabelled; see conflicts.csv")
+
+    is_loose = {hashes[path] for path in loose}
+    unsettled = {hashes[path]: path for path, _ in conflicts if hashes[path] not in is_loose}
+    split = _split([(path, label) for path, label in agreed if label.casefold() != JUNK], [*loose, *unsettled.values()])
+    junk = [path for path, label in agreed if label.casefold() == JUNK]
+    return Collection(split, skipped, hashes, _split(pairs, loose), junk, conflicts)
+
+
+def collect(labelled: Path, unlabelled: Path, cache_dir: Path, export: str = "", all_loose: bool = False) -> Collection:
+    """If one folder lies inside the other, its images belong to the inner one alone. The export's are never read.
+
+    With `all_loose`, a file below `unlabelled` that a CSV labels is listed among the loose ones too.
+    """
+    if not labelled.exists():
+        raise DataError(f"--labelled {labelled} does not exist: give a folder of class folders, or a CSV of path,label")
+    if not unlabelled.is_dir():
+        raise DataError(f"--unlabelled {unlabelled} is not a folder: give the folder of your loose photos")
+    if labelled.resolve() == unlabelled.resolve():
+        raise DataError("--labelled and --unlabelled are the same folder: give the sorted photos a folder of their own")
+
+    def listing(folder: Path, *inner: Path) -> list[str]:
+        apart = tuple(f"{part.resolve()}{os.sep}" for part in inner if folder.resolve() in part.resolve().parents)
+        return [path for path in list_photos(folder) if not (apart and _place(path).startswith(apart))]
+
+    exported, skipped = [Path(export)] if export else [], Skipped()
+    if labelled.is_dir():
+        parts = {path: Path(path).relative_to(labelled).parts for path in listing(labelled, unlabelled, *exported)}
+        labels = one_spelling({path: clean(part[0]) for path, part in parts.items() if len(part) > 1})
+        skipped += [(path, "not in a class folder") for path in parts if path not in labels]
+        pairs = list(labels.items())
+    else:
+        pairs = list({(path, label) for _, path, label in read_rows(labelled)})
+    pairs.sort(key=lambda pair: pair[::-1])
+    taken = set() if all_loose and not labelled.is_dir() else {_place(path) for path, _ in pairs}
+    loose = [path for path in listing(unlabelled, labelled, *exported) if _place(path) not in taken]
+
+    hashes, bad = readable(list(dict.fromkeys([*(path for path, _ in pairs), *loose])), cache_dir)
+    collection = _resolve([pair for pair in pairs if pair[0] in hashes], [p for p in loose if p in hashes], hashes, skipped + bad)
+    if not collection.split.old_classes:
+        example = next((f" ({path}: {reason})" for path, reason in bad if path in dict(pairs)), "")
+        raise DataError(
+            f"--labelled {labelled} gives no readable image of a class{example}: it needs <class>/<photos>, or rows of path,label"
+        )
+    announce(collection.skipped)
+    if collection.split.labels.min() >= 0:
+        raise DataError(f"--unlabelled {unlabelled} holds no readable image that is not labelled already: add some")
+    return collection

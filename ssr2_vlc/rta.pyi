@@ -1,0 +1,1 @@
+from rta import *  # noqa: F403

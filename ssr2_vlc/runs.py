@@ -1,0 +1,244 @@
+"""A run's folder on disk: its stored formats, and the rules for going on in it. Each file has a version, and none runs code."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
+
+from ssr2_vlc import files, source, system, upgrade
+from ssr2_vlc.config import Settings, option, restore
+from ssr2_vlc.system import UserError, say, warn
+
+FORMAT = 2  # of config.json, results.json, embeddings.npz and the .safetensors files
+CHECKPOINT = "checkpoint.safetensors"
+RETRAIN = "restore it, or train again with another --out"
+_OURS = """checkpoint.safetensors log.jsonl results.json predictions.csv report.html skipped.csv sample.safetensors
+embeddings.npz label_next.csv conflicts.csv"""
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> list[int]:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(repr((name, tensor.dtype, tuple(tensor.shape))).encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return list(digest.digest())
+
+
+def save(file: Path, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+    """Tensors and JSON-able facts, with a checksum of both."""
+    content = {name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    content["facts"] = torch.frombuffer(bytearray(json.dumps({**facts, "format": FORMAT}).encode()), dtype=torch.uint8)
+    files.write(file, safetensors.torch.save(content | {"sha256": torch.tensor(_checksum(content), dtype=torch.uint8)}))
+
+
+def _current(file: Path, facts: dict[str, Any]) -> dict[str, Any]:
+    if facts["format"] > FORMAT:
+        raise UserError(f"{file} has format {facts['format']} and this release reads up to {FORMAT}: upgrade")
+    return facts
+
+
+def load(file: Path, cure: str = "restore it, or train again") -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        tensors = safetensors.torch.load(file.read_bytes())
+        if tensors.pop("sha256").tolist() != _checksum(tensors):
+            raise KeyError("sha256")
+    except FileNotFoundError as error:
+        raise UserError(f"{file} is missing: {cure}") from error
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise UserError(f"{file} is damaged: {cure}") from error
+    facts = _current(file, json.loads(tensors.pop("facts").numpy().tobytes()))
+    return upgrade.tensors(tensors, facts), facts
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        return upgrade.record(_current(file, json.loads(file.read_bytes())))
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        raise UserError(f"{file} is damaged or is not a run's: restore it, or train into another --out") from error
+
+
+def cluster_names(result: Mapping[str, Any]) -> list[str]:
+    """Known classes first. Only --previous makes their `numbers` other than 0, 1, 2…"""
+    return [result["names"][number] for number in result["numbers"]]
+
+
+def section(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(f"{prefix}."): tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+class Folder:
+    """Holds the folder for one command. Nothing in it is changed unless its settings, data and weights are this command's."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.path = Path(settings.out)
+        self.log: list[dict[str, Any]] = []
+        self.lock = FileLock(self.path / ".lock")
+        if system.rank() == 0:
+            self._lock()
+
+    def _lock(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self.lock.acquire(blocking=False)
+        except Timeout as error:
+            raise UserError(f"another process is training in {self.path}: wait for it, or give another --out") from error
+        for leftover in self.path.glob(f".*.{'[0-9a-f]' * 8}.tmp"):  # of a write that a kill cut short
+            leftover.unlink()
+
+    def open(self, data_hash: str) -> None:
+        """Read what is stored, and refuse another run. `settings` become those that the run began with."""
+        file, asked = self.path / "config.json", self.settings
+        self.stored = system.on_first(lambda: read_json(file) if file.exists() else {})
+        self.finished = system.on_first((self.path / "results.json").exists)
+        self.config: dict[str, Any] = {
+            "format": FORMAT,
+            "name": asked.name or self.stored.get("name", ""),
+            "settings": self.stored.get("settings", asked.identity()),
+            "changes": self.stored.get("changes", asked.changes()),
+            "commit": source.commit(),
+            "code": source.code_hash(asked),
+        }
+        if self.stored:
+            self.settings = upgrade.as_begun(asked, self.stored)
+            self._check_settings()
+            upgrade.tell(asked, self.settings, self.stored, self.finished)
+            self._check_code()
+        elif taken := [name for name in _OURS.split() if (self.path / name).exists()]:
+            raise UserError(f"{self.path} holds a {taken[0]} and no config.json: give another --out")
+        self.confirm("data", data_hash, "images, labels or text files")
+
+    def _check_settings(self) -> None:
+        before = restore(self.stored["settings"]).identity()
+        for name in ("method", "preset", "recipe", *before):  # those three explain most other differences
+            now = getattr(self.settings, name)
+            if before.get(name, now) != now:
+                raise UserError(f"{self.path} holds a run with {option(name)} {before[name]!r}, not {now!r}: give another --out")
+
+    def _check_code(self) -> None:
+        """A run that several versions of the code have trained records them all, joined by +."""
+        before, now = self.stored["code"], self.config["code"]
+        if before.endswith(now):
+            self.config["code"] = before
+        elif self.finished:
+            warn(f"{self.path} was trained with other code: to train with this code, give another --out or a --name")
+        elif (self.path / CHECKPOINT).exists():
+            warn(f"the code has changed since {self.path} was begun: going on, and recording both versions")
+            self.config["code"] = f"{before}+{now}"
+
+    def confirm(self, key: str, value: Any, what: str) -> None:
+        if self.stored and self.stored[key] != value:
+            raise UserError(f"{self.path} holds a run on other {what}: give another --out")
+        self.config[key] = value
+
+    def check_finished(self) -> None:
+        """A finished run's checkpoint may have been deleted for space, but must not be damaged unnoticed."""
+        if (self.path / CHECKPOINT).exists():
+            load(self.path / CHECKPOINT, RETRAIN)
+        else:
+            warn(f"{self.path} has no {CHECKPOINT}, which predict.py needs: {RETRAIN}")
+
+    def claim(self, weights: Mapping[str, str], precision: str) -> None:
+        """Write config.json, once the pretrained weights have proved to be the stored run's."""
+        self.confirm("weights", dict(weights), "pretrained weights or in another precision")
+        self.config["precision"] = precision
+        if self.config != self.stored and system.rank() == 0:
+            files.write_json(self.path / "config.json", self.config)
+
+    def read_checkpoint(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        file = self.path / CHECKPOINT
+        return system.on_first(lambda: load(file, "delete it to start this run again") if file.exists() else None)
+
+    def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
+        """Load the checkpoint if there is one, and return the number of epochs done."""
+        if not (found := self.read_checkpoint()):
+            return 0
+        tensors, progress = found
+        try:
+            model.load_state_dict(section(tensors, "model"))
+        except RuntimeError as error:
+            raise UserError(
+                f"{self.path / CHECKPOINT} does not fit this run's model: delete it to start this run again"
+            ) from error
+        momenta = {int(index): {"momentum_buffer": buffer} for index, buffer in section(tensors, "momentum").items()}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": momenta})
+        self.log = progress["log"]
+        return progress["epochs"]
+
+    def checkpoint(
+        self,
+        epochs: int,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        tensors: Mapping[str, Tensor] | None = None,
+        **facts: Any,
+    ) -> None:
+        """`tensors` and `facts` are what prediction needs beyond the model."""
+        if system.rank() == 0:
+            momenta = {str(index): state["momentum_buffer"] for index, state in optimizer.state_dict()["state"].items()}
+            content = prefixed("model", model.state_dict()) | prefixed("momentum", momenta) | dict(tensors or {})
+            save(self.path / CHECKPOINT, content, {"epochs": epochs, "log": self.log, **facts})
+            files.write(self.path / "log.jsonl", "".join(json.dumps(record) + "\n" for record in self.log).encode())
+
+
+class EarlierRun:
+    """The finished run of --init-from. `old_classes` are those of the run that starts from it."""
+
+    def __init__(self, folder: Path, old_classes: Sequence[str]) -> None:
+        if not (folder / "results.json").exists():
+            raise UserError(f"--init-from {folder} is not a finished run: give the folder of a training command that has ended")
+        self.folder = folder
+        self.result = read_json(folder / "results.json")
+        self.settings = restore(self.result["settings"])
+        self.same_classes = cluster_names(self.result)[: self.result["n_old"]] == list(old_classes)
+        tensors = load(folder / CHECKPOINT, RETRAIN)[0]
+        self.tensors = section(tensors, "model.best") or section(tensors, "model")
+
+    def _check_towers(self, settings: Settings, weights: Mapping[str, str], precision: str) -> None:
+        """A tail fits only the trunk that it was trained on. Fingerprints differ between precisions, and then names must do."""
+        for setting in ("image_encoder", "text_encoder"):
+            if setting not in weights or setting not in self.result["weights"]:
+                continue
+            theirs = getattr(self.settings, setting)
+            if precision == self.result["precision"]:
+                same = weights[setting] == self.result["weights"][setting]
+            else:
+                same = getattr(settings, setting) == theirs
+            if not same:
+                raise UserError(f"--init-from {self.folder} was trained on other weights: give {option(setting)} {theirs}")
+
+    def _fits(self, name: str, layer: nn.Module, settings: Settings) -> bool:
+        if name.startswith("classifiers.") and not self.same_classes:
+            return False
+        if name == "image" and settings.residual_attention != self.settings.residual_attention:
+            return False
+        theirs = {key: tensor.shape for key, tensor in section(self.tensors, name).items()}
+        return theirs == {key: tensor.shape for key, tensor in layer.state_dict().items()}
+
+    def load_into(self, model: nn.Module, settings: Settings, weights: Mapping[str, str], precision: str) -> set[str]:
+        """Load each layer that fits, whole, and return their names. The others keep their usual start."""
+        self._check_towers(settings, weights, precision)
+        layers: dict[str, nn.Module] = {}
+        for name, child in model.named_children():
+            if isinstance(child, nn.ModuleDict):
+                layers |= {f"{name}.{modality}": layer for modality, layer in child.items()}
+            elif child.state_dict():
+                layers[name] = child
+
+        taken = [name for name, layer in layers.items() if self._fits(name, layer, settings)]
+        for name in taken:
+            layers[name].load_state_dict(section(self.tensors, name))
+        say(f"from {self.folder}: {', '.join(taken)}")
+        if others := [name for name in layers if name not in taken]:
+            say(f"starting afresh, since that run has none that fit: {', '.join(others)}")
+        return set(taken)

@@ -1,0 +1,68 @@
+"""What `python discover.py` does between reading the photos and writing the run's folder."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ssr2_vlc import discovery, rta, runs
+from ssr2_vlc.cluster import class_means, kmeans
+from ssr2_vlc.datasets import Sets
+from ssr2_vlc.discovery import Answers
+from ssr2_vlc.experiment import Run
+from ssr2_vlc.features.joined import JoinedEncoders
+from ssr2_vlc.features.retrieval import Vocabulary, lexicon
+from ssr2_vlc.outputs import Outcome
+from ssr2_vlc.outputs.naming import plain
+
+SHOWN = 6  # photos of a class from which it is named
+
+
+def _typical_rows(z: Tensor, answers: Answers, classes: range) -> Tensor:
+    """Up to SHOWN rows of each of these classes, nearest to its mean, and none an outlier or a duplicate."""
+    clusters = answers.clusters.masked_fill(answers.outliers | (answers.duplicate_of >= 0), -1)
+    closeness = (z * class_means(z, clusters, classes.stop)[0][clusters]).sum(1)
+    order = closeness.argsort(descending=True, stable=True)
+    return torch.cat([order[:0], *(order[clusters[order] == c][:SHOWN] for c in classes)])
+
+
+def _vocabulary(run: Run, encoders: JoinedEncoders, x: Tensor, rows: Tensor, clusters: Tensor) -> Vocabulary | None:
+    """The candidates for names, each embedded in a sentence, and the embeddings of these typical rows."""
+    if not len(rows) or not run.settings.retriever:
+        return None
+    taken, by_prompt = set(map(plain, run.known_classes)), dict[str, str]()
+    for entry in lexicon(run.features, run.settings.vocabulary or "wordnet"):
+        name = entry.removeprefix(rta.TAG_PREFIX)
+        if plain(name) not in taken:
+            by_prompt.setdefault(f"{rta.TAG_PREFIX}{plain(name)}.", name)
+    if not by_prompt:
+        return None
+
+    queries = encoders.queries(run.pool, x, rows)
+    classes, members = clusters[rows].unique(return_inverse=True)
+    means = F.normalize(class_means(queries, members, len(classes))[0], dim=1)
+    prompts = encoders.retriever.shortlist(list(by_prompt), means, 2, most=min(2880, 960 + 32 * len(classes)))
+    return Vocabulary([by_prompt[prompt] for prompt in prompts], encoders.retriever.keys(prompts).cpu(), queries, rows)
+
+
+def sort(run: Run) -> Outcome:
+    settings, pool, file = run.settings, run.pool, run.folder.path / runs.CHECKPOINT
+    encoders = JoinedEncoders(run.features)
+    run.folder.claim(run.features.weights, run.features.precision)
+    x = encoders.embed(pool)
+
+    if not file.exists():  # a run that has clustered keeps its clusters, so that it can be renamed
+        earlier = run.previous.staying(run.k) if run.previous else None
+        fit = discovery.fit(x, pool.labels, run.k, settings.seed, encoders.widths, earlier=earlier, junk=pool.junk)
+        facts = {"k": fit.n_classes.k, "k_range": [fit.n_classes.low, fit.n_classes.high], "encoder_weights": fit.block_weights}
+        runs.save(file, fit.model.tensors() | runs.prefixed("answers", fit.answers._asdict()), facts)
+    tensors, stored = runs.load(file, "delete it to sort these photos again")
+    answers, k = Answers(**runs.section(tensors, "answers")), stored["k"]
+    z = {"image": discovery.Model.stored(tensors).sphere(x)}
+
+    baseline = answers.clusters
+    if settings.dataset:  # it is only ever scored
+        baseline = kmeans(F.normalize(x, dim=1), k, pool.labels, settings.seed, restarts=3)[0]
+    typical = _typical_rows(z["image"], answers, range(len(run.known_classes), k))
+    vocabulary = _vocabulary(run, encoders, x, typical, answers.clusters)
+    summary = {"k_range": stored["k_range"], "encoder_weights": dict(zip(encoders.names, stored["encoder_weights"], strict=True))}
+    return Outcome(k, answers.clusters, answers.confidence, Sets(z, z, z), {}, baseline, vocabulary, summary, answers)

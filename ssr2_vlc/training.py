@@ -1,0 +1,235 @@
+"""What the training loops share: an epoch's batches, several processes, SGD with its schedule, and the log of the loss."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ssr2_vlc import system
+from ssr2_vlc.config import Settings
+from ssr2_vlc.data import balanced_batches
+from ssr2_vlc.features.cache import CachedImages
+from ssr2_vlc.features.text import Prompts, TextTokens
+from ssr2_vlc.system import UserError, say
+
+CHECK_EVERY = 50  # steps; looking at a loss waits for the GPU, so it is done seldom
+LONG = 3600  # seconds of training, from which cheaper flags are offered
+FRESH_FLOPS = 80e9  # an image in an epoch: what a fresh step on CLIP ViT-B/16 takes, at the speed of a large matrix product
+_CURE = "lower --lr and --encoder-lr, or in fp16 give --precision fp32; and give another --out"
+
+
+# Batches. One of B images has 2B rows: all first views, then all second views.
+
+
+class Draw(NamedTuple):
+    """All that is random about a batch."""
+
+    rows: Tensor  # (2B, 2): the image's index and the view's number
+    typos: Tensor  # (2B,): the typo variant's number
+    swap: Tensor  # (B,): whether an image's two views exchange their words
+
+
+class Batch(NamedTuple):
+    images: Tensor  # (2B,): indices into the pool
+    swap: Tensor  # (B,)
+    # The frozen encoders' output, for this process's share of the rows:
+    tokens: Tensor  # the image trunk's
+    prompts: TextTokens | None  # the text trunk's
+    queries: Tensor | None  # the retriever's, where it finds VLC's words
+
+
+def draw_views(rng: np.random.Generator, n: int, kept: int, plain_first: bool = False) -> Tensor:
+    """Numbers (2n,) for two different views of n items.
+
+    View 0 is the item itself, and 1 to `kept` are reused. With kept = 0 each view is new.
+    """
+    if kept == 0:
+        first, second = rng.integers(2**20, 2**62, (2, n))
+        first = first * (not plain_first)
+    else:
+        first = rng.integers(0, 1 if plain_first else kept + 1, n)
+        second = (first + rng.integers(1, kept + 1, n)) % (kept + 1)
+    return torch.from_numpy(np.concatenate([first, second]))
+
+
+def draw_epoch(settings: Settings, labels: Tensor, epoch: int) -> list[Draw]:
+    """An epoch depends only on the seed and its number, so a resumed run and every process draw the same."""
+    rng = np.random.default_rng([settings.seed, epoch])
+    draws = []
+    for images in balanced_batches(labels >= 0, settings.batch_size, rng):
+        views = draw_views(rng, len(images), settings.views, settings.rules.plain_first_view)
+        typos = draw_views(rng, len(images), settings.typos)
+        swap = torch.from_numpy(rng.random(len(images)) < 0.5)
+        draws.append(Draw(torch.stack([images.repeat(2), views], 1), typos, swap))
+    return draws
+
+
+def batches(
+    draws: list[Draw], images: CachedImages, prompts: Prompts | None = None, queries: CachedImages | None = None
+) -> Iterator[Batch]:
+    rows = [_share(draw.rows) for draw in draws]
+    texts: Iterator[TextTokens | None] = itertools.repeat(None)
+    if prompts:
+        texts = prompts.trunk.stream(prompts.variants(_share(draw.rows[:, 0]), _share(draw.typos)) for draw in draws)
+    found = queries.stream(rows) if queries else itertools.repeat(None)
+    for draw, tokens in system.progress(zip(draws, images.stream(rows), strict=True), "training", len(draws)):
+        yield Batch(draw.rows[:, 0], draw.swap, tokens, next(texts), next(found))
+
+
+# Several processes. Each draws the same batch and embeds its own share of the rows. The embeddings are gathered with their
+# gradients, because the rate and contrastive losses couple the whole batch.
+
+
+def _share(rows: Tensor) -> Tensor:
+    """Shares are of equal length: the last row is repeated to fill them, and `gather` drops the repeats."""
+    if not dist.is_initialized():
+        return rows
+    each = math.ceil(len(rows) / dist.get_world_size())
+    return rows[(each * dist.get_rank() + torch.arange(each)).clamp(max=len(rows) - 1)]
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor) -> Tensor:
+        parts = [torch.empty_like(part) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, part)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        # Every process computes the whole loss, so each holds this same gradient; `average_gradients` divides the factor out.
+        return grad.chunk(dist.get_world_size())[dist.get_rank()] * dist.get_world_size()
+
+
+def gather(part: Tensor, n: int) -> Tensor:
+    """All n rows, from every process's share."""
+    return _Gather.apply(part.contiguous())[:n] if dist.is_initialized() else part
+
+
+def average_gradients(parameters: Iterable[Tensor]) -> None:
+    if dist.is_initialized():
+        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        flat = torch.cat([grad.flatten() for grad in grads]) / dist.get_world_size()
+        dist.all_reduce(flat)
+        for grad, part in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(part.view_as(grad))
+
+
+# SGD
+
+
+def make_optimizer(settings: Settings, model: nn.Module) -> torch.optim.SGD:
+    """The parameters under `model.tails` have the towers' learning rate."""
+    groups: dict[tuple[bool, bool], list[Tensor]] = {}
+    for name, parameter in model.named_parameters():
+        in_tower = name.startswith("tails.")
+        decays = settings.rules.decays_vectors or parameter.ndim != 1
+        groups.setdefault((in_tower, decays), []).append(parameter)
+    described = [
+        {"params": parameters, "tower": in_tower, "weight_decay": settings.weight_decay if decays else 0}
+        for (in_tower, decays), parameters in groups.items()
+    ]
+    return torch.optim.SGD(described, settings.lr, settings.momentum)
+
+
+def set_rates(optimizer: torch.optim.Optimizer, settings: Settings, epoch: int) -> None:
+    """The learning rates fall on a cosine to a thousandth, the towers' only with --cosine-encoder."""
+    cosine = 1e-3 + (1 - 1e-3) * (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
+    for group in optimizer.param_groups:
+        if group["tower"]:
+            group["lr"] = settings.encoder_lr * (cosine if settings.cosine_encoder else 1)
+        else:
+            group["lr"] = settings.lr * cosine
+
+
+# The log
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in [("days", 86400), ("hours", 3600), ("minutes", 60)]:
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(seconds, 2):.0f} seconds"
+
+
+def forecast_on_cpu(settings: Settings, n_images: int, dtype: torch.dtype) -> None:
+    """Before anything is downloaded or cached: how long the paper preset's fresh augmentations will take on this CPU."""
+    x, times = torch.ones(1024, 1024, dtype=dtype), []
+    for _ in range(3):
+        started = time.perf_counter()
+        x @ x
+        times.append(time.perf_counter() - started)
+    seconds = settings.epochs * n_images * FRESH_FLOPS * min(times) / (2 * 1024**3)
+    say(f"--preset paper will take roughly {_duration(seconds)} on this CPU; --preset clip is far faster")
+
+
+def draw_curves(board: Any, group: str, values: Mapping[str, float | None], step: int) -> None:
+    """`board` is TensorBoard's writer, or None."""
+    for name, value in values.items():
+        if board and value is not None:
+            board.add_scalar(f"{group}/{name}", value, step)
+
+
+class LossLog:
+    """The steps' loss terms. It stops the run if one is not finite, and after the first steps says how long the run will take."""
+
+    def __init__(self, settings: Settings, board: Any = None) -> None:
+        self.settings = settings
+        self.board = board
+        self.has_forecast = False
+
+    def start(self, epoch: int, steps: int) -> None:
+        self.epoch = epoch
+        self.steps = steps
+        self.times = [time.perf_counter()]  # of the start, and of each step's end
+        self.history: list[Tensor] = []  # each step's values, still on the device
+        self.checked = 0
+
+    def add(self, terms: Mapping[str, Tensor]) -> None:
+        self.names = list(terms)
+        self.history.append(torch.stack([term.detach().float() for term in terms.values()]))
+        is_due = len(self.history) % CHECK_EVERY == 0 or len(self.history) == self.steps
+        if is_due:
+            self._check()
+        self.times.append(time.perf_counter())
+        if not self.has_forecast and (is_due or self.history[-1].is_cpu):  # or else the GPU has not caught up
+            self._forecast()
+
+    def _check(self) -> None:
+        for values in torch.stack(self.history[self.checked :]).tolist():
+            self.checked += 1
+            terms = dict(zip(self.names, values, strict=True))
+            for name, value in terms.items():
+                if not math.isfinite(value):
+                    raise UserError(f"the loss term {name} is not finite in epoch {self.epoch + 1}: {_CURE}")
+            draw_curves(self.board, "loss", terms | {"total": sum(values)}, self.epoch * self.steps + self.checked)
+
+    def _forecast(self) -> None:
+        settings, done = self.settings, len(self.history)
+        if done < min(3, self.steps) and self.times[-1] - self.times[0] < 20:
+            return
+        self.has_forecast = True
+        pace = np.diff(self.times[1:] if done > 1 else self.times).mean()  # the first step warms up
+        left = pace * ((settings.epochs - self.epoch) * self.steps - done)
+        say(f"{pace:.2g} s a step: expect about {_duration(left)} of training, and the evaluations")
+        if left > LONG:
+            ways = []
+            if not settings.views:
+                typos = " --typos 4" if settings.script == "ssr2" and settings.has_text else ""
+                ways.append(f"--views 4{typos}, which reuses augmentations")
+            if self.history[-1].is_cpu and settings.preset != "small":
+                ways.append("--preset clip" if settings.preset == "paper" else "--preset small")
+            say(f"to make that shorter, give {', or '.join([*ways, 'fewer --epochs'])}")
+
+    def means(self, model: nn.Module) -> dict[str, float]:
+        """Of each term and of their sum over the epoch, with its seconds."""
+        if not all(parameter.isfinite().all() for parameter in model.parameters()):
+            raise UserError(f"the weights are not finite after epoch {self.epoch + 1}: {_CURE}")
+        means = dict(zip(self.names, torch.stack(self.history).mean(0).tolist(), strict=True))
+        return {"loss": sum(means.values()), **means, "seconds": time.perf_counter() - self.times[0]}

@@ -1,0 +1,165 @@
+"""discover.py as a command, and the loop of correcting a result and running again."""
+
+import os
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import both_scripts, paint, paint_classes, read_csv, refusal
+
+import predict
+from ssr2_vlc import data, images
+from ssr2_vlc import eval as tables
+from ssr2_vlc.outputs import writing
+
+
+@pytest.fixture
+def home(tmp_path):
+    """Three known classes, and an inbox of five."""
+    paint_classes(tmp_path / "sorted", 3, 4)
+    paint_classes(tmp_path / "inbox", 5, 8, seed=1)
+    return tmp_path / "sorted", tmp_path / "inbox"
+
+
+def names_of(finished):
+    return {row["path"]: row["name"] for row in finished.predictions}
+
+
+def groups(finished):
+    return {(Path(row["path"]).parent.name, row["cluster"], row["name"]) for row in finished.predictions}
+
+
+def exported(folder):
+    """Each photo's content, with its class folder."""
+    return sorted((images.content_hash(path), Path(path).parent.name) for path in data.list_images(folder))
+
+
+def test_a_run_and_further_photos(train, home, tmp_path):
+    burst = shutil.copy(home[1] / "class4/0.png", home[1] / "class4/copy.png")
+    finished = train.discover(*home)
+    assert list(finished.predictions[0]) == [*writing.COLUMNS, "outlier", "second", "duplicate_of"]
+    assert finished.results["k"] == len(groups(finished)) == 5 and len(set(finished.results["names"])) == 5
+    assert {row["path"]: row["duplicate_of"] for row in finished.predictions}[str(burst)] == str(home[1] / "class4/0.png")
+    assert all(row["second"] in set(finished.results["names"]) - {row["name"]} for row in finished.predictions)
+    with np.load(finished.folder / "embeddings.npz") as stored:
+        assert len(stored["paths"]) == len(stored["image"]) == 53
+    assert len({row["path"] for row in read_csv(finished.folder / "label_next.csv")}) == 20
+    assert {folder.name.split("-")[0] for folder in (tmp_path / "cache").iterdir()} == {"embeddings", "lexicon", "readable"}
+
+    paint_classes(tmp_path / "later", 6, 4, seed=2)
+    predict.main([str(part) for part in (finished.folder, tmp_path / "later", "--out", tmp_path / "new.csv", "--device", "cpu")])
+    later = read_csv(tmp_path / "new.csv")
+    assert {(Path(row["path"]).parent.name, row["cluster"], row["name"]) for row in later[:20]} == groups(finished)
+    assert [row["outlier"] for row in later[20:]] == ["true"] * 4 and sum(row["outlier"] == "true" for row in later[:20]) < 8
+
+
+def test_a_dataset_is_scored_and_tabled(train, colours, capsys):
+    finished = train.discover(None, None, "--dataset", "folder", "--data-root", colours, "--known-classes", 3)
+    assert (finished.results["all"], finished.results["k"], finished.results["k_source"]) == (100, 6, "estimated")
+    tables.main([str(finished.folder)])
+    assert "discover" in capsys.readouterr().out
+
+
+def test_a_new_vocabulary_renames_without_clustering(train, home, tmp_path, monkeypatch):
+    first = train.discover(*home)
+    monkeypatch.setattr("ssr2_vlc.discovery.fit", None)
+    (tmp_path / "names.txt").write_text("Class0\nplum\n")
+    again = train.discover(*home, "--vocabulary", tmp_path / "names.txt", out=first.folder)
+    assert [row["cluster"] for row in again.predictions] == [row["cluster"] for row in first.predictions]
+    assert sorted(name.split()[0] for name in again.results["names"][3:]) == ["cluster", "plum"]
+
+    with (first.folder / "predictions.csv").open("a") as stream:
+        stream.write("a.jpg,0,mine\n")
+    assert "has been edited" in refusal(train.discover, *home, out=first.folder)
+
+
+@pytest.mark.parametrize("how", ["link", "copy"])
+def test_the_loop_through_exported_folders(how, train, home, tmp_path):
+    first = train.discover(*home, "--export", tmp_path / "one", "--export-as", how)
+    new = first.results["names"][3]
+    (tmp_path / "one" / new).rename(tmp_path / "one/mine")
+    (tmp_path / "one/(junk)").mkdir()
+    for source, target in (("class0", "class1"), ("class2", "(junk)")):
+        (tmp_path / "one" / source / "5.png").rename(tmp_path / "one" / target / "moved.png")
+    corrected = exported(tmp_path / "one")
+
+    second = train.discover(
+        tmp_path / "one", home[1], "--export", tmp_path / "two", "--export-as", how, "--previous", first.folder
+    )
+    assert exported(tmp_path / "two") == corrected and len(dict(corrected)) == len(corrected) == 52
+    rows = {row["path"]: row for row in second.predictions}
+    assert len(rows) == 40 and rows[str(home[1] / "class0/5.png")]["name"] == "class1"
+    assert [path for path, row in rows.items() if row["outlier"] == "true"] == [str(home[1] / "class2/5.png")]
+    assert second.results["names"][3] == "mine" and second.results["since"]["renamed"] == [[new, "mine"]]
+
+
+@both_scripts
+def test_a_label_wins_in_training_too(script, train, home, tmp_path):
+    (home[0] / "class0/link.png").symlink_to(home[1] / "class4/0.png")
+    data_flags = "--labelled", home[0], "--unlabelled", home[1]
+    finished = train(script, "--export", tmp_path / "classes", "--recipe", "paper", data=data_flags, small=True)
+    assert names_of(finished)[str(home[1] / "class4/0.png")] == "class0"
+    assert len(exported(tmp_path / "classes")) == 52
+
+
+@pytest.mark.parametrize("inside", [0, 1])
+def test_an_earlier_export_is_no_class_and_doubles_nothing(inside, train, home, capsys):
+    first = train.discover(*home, "--export", home[inside] / "classes", "--export-as", "copy")
+    assert train.discover(*home).predictions == first.predictions
+    assert "passed over the export" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("as_csv", [False, True])
+def test_a_photo_with_two_labels_is_listed_and_unlabelled(as_csv, train, home, tmp_path):
+    labelled, photo = home[0], home[0] / "class0/0.png"
+    if as_csv:
+        labelled = tmp_path / "labels.csv"
+        labelled.write_text("".join(f"{path},{path.parent.name}\n" for path in home[0].rglob("*.png")) + f"{photo},class1\n")
+    else:
+        shutil.copy(photo, home[0] / "class1/same.png")
+    finished = train.discover(labelled, home[1])
+    assert sorted(row["label"] for row in read_csv(finished.folder / "conflicts.csv")) == ["class0", "class1"]
+    assert (finished.results["n_labelled"], len(finished.predictions), finished.predictions[-1]["name"]) == (11, 41, "class0")
+
+
+def test_added_photos_leave_names_and_numbers_alone(train, home, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    first = train.discover(*home, out=tmp_path / "runs/discover-inbox-seed0")
+    rng = np.random.default_rng(5)
+    for i in range(8):
+        paint(home[1] / f"class5/{i}.png", 5, rng)
+    paint(home[1] / "class3/more.png", 3, rng)
+    os.rename(home[1] / "class4/0.png", home[1] / "class4/renamed.png")
+    capsys.readouterr()
+
+    train.discover(*home, "--previous", first.folder, out=first.folder)
+    second = type(first)(tmp_path / "runs/discover-inbox-seed0-2")
+    assert "encoding 9 of 61 photos" in capsys.readouterr().err
+    assert groups(second) - groups(first) == {("class5", "5", second.results["names"][5])}
+    since = second.results["since"]
+    assert (since["added_photos"], since["moved_photos"], since["new"]) == (9, 0, [second.results["names"][5]])
+
+
+def test_numbers_outlast_a_new_label_and_a_merge(train, home, tmp_path):
+    first = train.discover(*home)
+    shutil.copytree(home[1] / "class4", home[0] / "aaa")
+    shutil.copytree(home[1] / "class3", home[0] / "class2/more")
+    second = train.discover(*home, "--previous", first.folder)
+    before, after = ({folder: int(number) for folder, number, _ in groups(run)} for run in (first, second))
+    assert after == before | {"class3": 2}
+    assert second.results["since"]["merged"] == [[first.results["names"][before["class3"]], "class2"]]
+
+    predict.main([str(part) for part in (second.folder, home[1], "--out", tmp_path / "new.csv", "--device", "cpu")])
+    assert Counter((row["cluster"], row["name"], row["known"]) for row in read_csv(tmp_path / "new.csv")) == Counter(
+        (row["cluster"], row["name"], row["known"]) for row in second.predictions
+    )
+
+
+def test_bad_flags_name_their_cure(train, home, weights, tmp_path, capsys):
+    assert "multiple of 14" in refusal(train.discover, *home, "--encoders", f"{weights / 'dinov2'}@30")
+    assert "cannot read names" in refusal(train.discover, *home, "--retriever", weights / "resnet")
+    with pytest.raises(SystemExit):
+        train.discover(*home, "--previous", tmp_path)
+    assert "is not a finished run" in capsys.readouterr().err

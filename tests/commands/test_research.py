@@ -1,0 +1,160 @@
+"""What a researcher does with the scripts: embeddings, going further, live curves, names, edits and her own split."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import refusal
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import train_ssr2
+from ssr2_vlc import config, data, losses, runs
+from ssr2_vlc import eval as tables
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "modalities", "count"),
+    [
+        ("ssr2", "", {"image", "text"}, 48),
+        ("ssr2", "--method simgcd", {"image"}, 48),
+        ("vlc", "", {"image", "text"}, 48),
+        ("vlc", "--method kmeans", {"image"}, 48),
+        ("vlc", "--inductive", {"image", "text"}, 72),
+    ],
+)
+def test_every_run_writes_the_embeddings_of_all_its_images(script, flags, modalities, count, shared_trainer):
+    stored = np.load(shared_trainer(script, *flags.split(), small=True).folder / "embeddings.npz")
+    assert set(stored) == {"format", "paths", "hashes", "clusters", "labelled", *modalities}
+    assert len(set(stored["paths"])) == count
+    for modality in modalities:
+        np.testing.assert_allclose(np.linalg.norm(stored[modality], axis=1), np.ones(count), atol=1e-5)
+    classes = np.array([path.split("/")[-2] for path in stored["paths"]])
+    assert tables.consistency(stored["image"], classes, k=3) > 0.95  # so the rows are in the paths' order
+
+
+@pytest.mark.parametrize(("script", "small"), [("ssr2", False), ("ssr2", True), ("vlc", False)])
+def test_init_from_starts_where_the_other_run_ended(script, small, train):
+    first = train(script, small=small)
+    again = train(script, "--init-from", first.folder, "--epochs", 0, small=small)
+    further = train.loop(script, "--init-from", first.folder, small=small)
+    prefix = "model" if script == "ssr2" else "model.best"
+    trained, started = (runs.section(finished.tensors, prefix) for finished in (first, again))
+    assert all(torch.equal(started[name], x) for name, x in trained.items() if name != "teacher")
+    assert again.predictions == first.predictions
+    assert further.log[0]["loss"] != first.log[0]["loss"] and not further.same_weights(first)
+
+
+def test_init_from_takes_only_what_fits(train, tmp_path, capsys):
+    first = train("ssr2")
+    for flags in (["--num-classes", 7], ["--known-classes", 4]):
+        other = train.loop("ssr2", "--init-from", first.folder, "--epochs", 0, *flags)
+        assert "none that fit: classifiers.image, classifiers.text" in capsys.readouterr().err
+        assert torch.equal(*(x.tensors["model.tails.text.projection"] for x in (first, other)))
+    vlc = train.loop("vlc", "--init-from", first.folder, "--epochs", 0)
+    assert torch.equal(vlc.tensors["model.best.tails.image.projection"], first.tensors["model.tails.image.projection"])
+    assert "trained on other weights" in refusal(train, "ssr2", "--init-from", first.folder, small=True)
+    assert "not a finished run" in refusal(train, "ssr2", "--init-from", tmp_path)
+
+
+def board(folder):
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    return {tag: {event.step: event.value for event in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
+
+
+@pytest.mark.parametrize(("script", "term"), [("ssr2", "image_expansion"), ("vlc", "cross")])
+def test_tensorboard_shows_each_step_s_terms_and_each_epoch_s_scores(script, term, train):
+    finished = train(script, "--tensorboard", "--curves")
+    curves = board(finished.folder)
+    assert list(curves[f"loss/{term}"]) == [1, 2, 3, 4]
+    assert (curves[f"loss/{term}"][3] + curves[f"loss/{term}"][4]) / 2 == pytest.approx(finished.log[1][term], rel=1e-5)
+    for name in ("all", "old", "new"):
+        assert curves[f"score/{name}"] == pytest.approx({point["epoch"]: point[name] for point in finished.results["curves"]})
+    assert finished.same_weights(train.loop(script)) and "tensorboard" not in finished.results["settings"]
+
+
+def test_tensorboard_shows_no_score_unasked_and_says_how_to_get_it(train, monkeypatch):
+    assert not [tag for tag in board(train("ssr2", "--tensorboard").folder) if tag.startswith("score")]
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    assert "pip install tensorboard" in refusal(train, "ssr2", "--tensorboard")
+
+
+def test_a_name_labels_the_folder_and_the_row(train, capsys):
+    assert config.parse("ssr2", ["--dataset", "cub", "--name", "mine"]).out == os.path.abspath("runs/mine-cub-seed0")
+    folder = train("ssr2", "--name", "my loss").folder
+    capsys.readouterr()
+    tables.main([str(folder), "--format", "csv"])
+    assert capsys.readouterr().out.splitlines()[1].startswith("my loss,")
+
+
+def test_her_own_split(train, colours, tmp_path):
+    (tmp_path / "old.txt").write_bytes("\ufeffClass4 \r\n\r\nclass1\r\n".encode())
+    own = ["--dataset", "folder", "--data-root", colours, "--old-classes", tmp_path / "old.txt", "--labelled-share", 0.25]
+    first, other_seed, other_split = (
+        train("ssr2", *flags, data=own, small=True) for flags in ([], ["--seed", 1], ["--split-seed", 1])
+    )
+    assert first.results["names"][:2] == ["class1", "class4"]
+    assert (first.results["n_old"], first.results["n_labelled"], first.results["k"]) == (2, 4, 6)
+    loose = [{row["path"] for row in finished.predictions} for finished in (first, other_seed, other_split)]
+    assert loose[0] == loose[1] != loose[2]
+    assert {path.split("/")[-2] for path in set(data.list_images(colours / "train")) - loose[0]} <= {"class1", "class4"}
+
+    assert "larger --labelled-share" in refusal(train, "ssr2", "--labelled-share", 0.01, data=own)
+    (tmp_path / "old.txt").write_text("clas1")
+    assert "'clas1' does not name one class" in refusal(train, "ssr2", data=own)
+
+
+@pytest.mark.parametrize(
+    ("script", "context", "flag"),
+    [
+        ("vlc", "", "--eps 0.1"),
+        ("vlc", "", "--representation contrastive"),
+        ("vlc", "--method gcd", "--eps 0.1"),
+        ("vlc", "--method gcd", "--cross-loss clip"),
+        ("vlc", "--method gcd --representation ssr2", "--supervised-weight 0.9"),
+        ("vlc", "--method ward", "--lr 1"),
+        ("vlc", "--image-branch none", "--residual on"),
+        ("ssr2", "", "--nu 2"),
+        ("ssr2", "", "--k-rule accuracy"),
+        ("ssr2", "--method textgcd", "--eps 0.1"),
+        ("ssr2", "--method simgcd", "--num-tags 2"),
+    ],
+)
+def test_a_flag_that_changes_nothing_warns(script, context, flag, shared_trainer, capsys):
+    warning = f"warning: {flag.split()[0]} has no effect"
+    without = shared_trainer.loop(script, "--epochs", 1, *context.split())
+    assert warning not in capsys.readouterr().err
+    assert shared_trainer.loop(script, "--epochs", 1, *context.split(), *flag.split()).same_weights(without)
+    assert warning in capsys.readouterr().err
+
+
+def test_the_supervised_weight_reaches_simgcd_s_contrastive_term():
+    z, labels = torch.nn.functional.normalize(torch.randn(8, 4), dim=1), torch.tensor([0, 0, 1, -1] * 2)
+    chosen = config.parse("ssr2", ["--dataset", "cub", "--method", "simgcd", "--supervised-weight", "0"])
+    terms = train_ssr2.loss_terms(chosen, 0, {"image": z}, {"image": z}, labels, {})
+    assert terms["image_contrastive"] == losses.info_nce(z)
+
+
+def test_inductive_curves_follow_the_pool(train):
+    result = train("vlc", "--inductive", "--curves", "--known-classes", 6, small=True).results
+    assert [point["epoch"] for point in result["curves"]] == [1, 2] and result["curves"][-1]["all"] >= 95
+
+
+def test_both_rules_for_k_are_reported_and_either_can_be_chosen(train):
+    ours, papers = (
+        train("vlc", "--num-classes", "auto", "--k-rule", rule, small=True).results for rule in ("silhouette", "accuracy")
+    )
+    assert ours["k_by_rule"] == papers["k_by_rule"]
+    for result, rule in [(ours, "silhouette"), (papers, "accuracy")]:
+        assert (result["k"], result["all"]) == (result["k_by_rule"][rule]["k"], result["k_by_rule"][rule]["all"])
+    assert papers["k"] < ours["k"] == 6
+
+
+def test_a_residual_start_is_the_frozen_embedding(train):
+    def embeddings(*flags):
+        return np.load(train("vlc", "--epochs", 0, *flags).folder / "embeddings.npz")["image"]
+
+    frozen = embeddings("--method", "kmeans")
+    np.testing.assert_allclose(embeddings("--residual", "on"), frozen, atol=1e-5)
+    assert not np.allclose(embeddings(), frozen, atol=0.1)

@@ -1,0 +1,63 @@
+"""Flags, their defaults and their checks."""
+
+import pytest
+from helpers import ROOT, both_scripts
+
+import train_ssr2
+from ssr2_vlc import config, data
+
+
+def test_each_dataset_s_defaults_are_the_documented_ones():
+    page = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    for name in (name for name, spec in data.DATASETS.items() if spec.layout != "nothing" and spec.total):
+        ssr2, simgcd = (config.parse("ssr2", ["--dataset", name, "--method", method]) for method in ("ssr2", "simgcd"))
+        vlc, spec = config.parse("vlc", ["--dataset", name]), data.DATASETS[name]
+        cells = (
+            f"`{name}`",
+            f"{spec.old} / {spec.total}",
+            ssr2.base_prompt or "none",
+            f"{ssr2.teacher_start} to {ssr2.teacher_end}",
+        )
+        assert f"| {' | '.join(cells)} | {vlc.supervised_weight} | {simgcd.entropy_weight:.0f} |" in page
+        assert (ssr2.epochs, ssr2.batch_size, ssr2.lr, ssr2.encoder_lr, ssr2.momentum, ssr2.views) == (200, 128, 0.1, 1e-3, 0, 0)
+        assert (vlc.epochs, vlc.batch_size, vlc.encoder_lr, vlc.momentum, vlc.recipe) == (200, 256, 0.1, 0.9, "paper")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--labelled a",
+        "--dataset cub --labelled a --unlabelled b",
+        "--dataset cub --num-classes many",
+        "--dataset cub --epochs -1",
+        "--dataset cub --lr nan",
+        "--dataset cub --tags absent.csv",
+    ],
+)
+def test_bad_flags_get_one_line(flags, capsys):
+    with pytest.raises(SystemExit):
+        train_ssr2.main(flags.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and "--" in line
+
+
+@both_scripts
+def test_flags_that_act_do_not_warn_and_curves_on_photos_do(script, capsys):
+    config.parse(script, ["--dataset", "cub", "--curves", "--lr", "1", "--views", "2", "--supervised-weight", "0.1"])
+    assert not capsys.readouterr().err
+    config.parse(script, ["--labelled", "a", "--unlabelled", "b", "--curves"])
+    assert "--curves has no effect on your own photos" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--preset siglip", (0.001, 0.001, "on")),
+        ("--preset siglip --recipe adaptive", (0.01, 0.001, "auto")),
+        ("--preset paper", (0.1, 0.1, "auto")),
+    ],
+)
+def test_vlc_departs_from_the_paper_s_rates_only_where_they_are_known_to_fail(flags, expected):
+    chosen = config.parse("vlc", ["--dataset", "flowers", *flags.split()])
+    assert (chosen.lr, chosen.encoder_lr, chosen.residual) == expected

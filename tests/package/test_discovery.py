@@ -1,0 +1,214 @@
+"""`Discovery` on made-up embeddings whose classes are known."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, blobs, unit
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.base import clone
+from sklearn.datasets import load_digits, make_blobs
+from sklearn.exceptions import NotFittedError
+
+from discover import Discovery
+from ssr2_vlc import eval as metrics
+from ssr2_vlc.discovery import mixture, space
+from ssr2_vlc.discovery.asking import label_next
+
+
+def accuracy(found, truth, y):
+    loose = np.asarray(y) == -1
+    truth = np.asarray(truth)[loose]
+    return metrics.scores(truth, np.unique(found, return_inverse=True)[1][: len(loose)][loose], truth < 0)["all"]
+
+
+def with_sizes(sizes, old, labels_each, spread=0.08):
+    x, truth, _ = blobs(len(sizes), max(sizes), 0, spread, dim=48)
+    place = torch.arange(len(x)) % max(sizes)
+    kept = place < torch.tensor(sizes)[truth]
+    return x[kept], truth[kept], truth.where((truth < old) & (place < labels_each), -1)[kept]
+
+
+def test_importing_it_loads_no_encoder():
+    code = "import sys, discover; print(*{'clip', 'transformers', 'timm', 'ssr2_vlc.encoders', 'PIL'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout == "\n"
+
+
+@pytest.mark.parametrize(
+    ("sizes", "old", "labels_each"),
+    [
+        ([20] * 12, 6, 10),
+        ([20] * 12, 6, 3),
+        ([20] * 12, 6, 1),
+        ([20] * 8, 1, 5),
+        ([20] * 5, 5, 5),
+        ([300, *[15] * 7], 4, 5),  # one known class fills the inbox
+        ([30] * 4 + [12] * 4, 4, 30),  # and here none is in it
+        ([80, 10, 40, 6, 60, 8, 30, 5, 20, 12], 5, 3),
+    ],
+)
+def test_clear_classes_are_counted_and_found(sizes, old, labels_each):
+    x, truth, y = with_sizes(sizes, old, labels_each)
+    model = Discovery().fit(x, y)
+    assert model.n_classes_ == len(sizes) and model.n_classes_range_[0] <= len(sizes) <= model.n_classes_range_[1]
+    assert accuracy(model.labels_, truth, y) == 100 and model.outliers_.mean() <= 0.02
+
+
+def test_ids_are_kept_and_new_classes_get_further_ones():
+    x, truth, labels = blobs(6, 20, 3)
+    y = np.array([700, -5, 12, -1])[labels]
+    model = Discovery().fit(x.double().requires_grad_(), list(y))
+    assert list(model.classes_) == [-5, 12, 700, 701, 702, 703]
+    assert (model.labels_[truth < 3] == np.array([700, -5, 12])[truth[truth < 3]]).all() and model.labels_[
+        truth >= 3
+    ].min() == 701
+    assert (model.second_ != model.labels_).all() and (model.predict(x.bfloat16()) == model.labels_).all()
+
+
+def test_it_is_a_scikit_learn_estimator():
+    x, _, y = blobs(6, 20, 3)
+    model = clone(Discovery(random_state=3).set_params(n_classes=7))
+    with pytest.raises(NotFittedError):
+        model.predict(x)
+    before = x.clone()
+    assert len(set(model.fit_predict(x, y))) <= model.n_classes_ == 7 and torch.equal(x, before)
+    assert (clone(model).fit(x.numpy(), y.numpy()).labels_ == model.labels_).all()
+    assert (pickle.loads(pickle.dumps(model)).predict(x[:1]) == model.predict(x[:1])).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "y", "cure"),
+    [
+        ({}, [0, -1], "one a row"),
+        ({}, [-1] * 4, "at least one label"),
+        ({}, ["a", "b", "", ""], "whole numbers"),
+        ({"n_classes": 1}, [0, 1, -1, -1], "from 2 to 4"),
+        ({"blocks": [3, 3]}, [0, 1, -1, -1], "add up"),
+    ],
+)
+def test_bad_input_is_refused(options, y, cure):
+    with pytest.raises(ValueError, match=cure):
+        Discovery(**options).fit(unit(4, 20), y)
+
+
+def test_points_in_a_plane():
+    x, truth = make_blobs(300, centers=[(0, 0), (10, 0), (20, 0), (0, 10), (10, 10), (20, 10)], random_state=0)
+    y = np.where((truth < 3) & (np.arange(300) % 2 == 0), truth, -1)
+    model = Discovery().fit(x, y)
+    assert model.n_classes_ == 6 and accuracy(model.labels_, truth, y) > 99
+
+
+def test_bursts_and_copies_count_once_and_follow_their_group():
+    x, _, y = blobs(8, 16, 4, spread=0.08)
+    burst = x[-1] + 0.03 * unit(30, 32, seed=5).float()
+    plain = Discovery().fit(x, y)
+    model = Discovery().fit(torch.cat([x, x, burst]), torch.cat([y, torch.full((len(x) + 30,), -1)]))
+    assert model.n_classes_ == plain.n_classes_ == 8
+    assert (model.labels_[len(x) : 2 * len(x)] == model.labels_[: len(x)]).all() and len(set(model.labels_[-31:])) == 1
+    assert (model.duplicate_of_ < 0).sum() == len(x) and (plain.duplicate_of_ == -1).all()
+    assert (model.confidence_[len(x) : 2 * len(x)][y >= 0] == 1).all()
+
+
+def test_junk_is_flagged_and_makes_no_class_and_so_is_an_unseen_class():
+    x, truth, y = blobs(9, 40, 4, spread=0.08)
+    later = (truth == 8) | (torch.arange(len(x)) % 4 == 1)
+    model = Discovery().fit(torch.cat([x[~later], unit(12, 32, seed=9).float()]), torch.cat([y[~later], torch.full((12,), -1)]))
+    assert model.n_classes_ == 8 and model.outliers_[-12:].all() and model.outliers_[:-12].mean() < 0.03
+    assert model.predict_outliers(x[truth == 8]).all() and model.predict_outliers(x[later & (truth < 8)]).mean() < 0.1
+
+
+def test_a_class_that_is_more_varied_than_the_others_is_not_junk():
+    x, truth, y = blobs(6, 30, 3, spread=0.04)
+    x[truth == 5] = blobs(6, 30, 3, spread=0.09)[0][truth == 5]
+    later = torch.arange(len(x)) % 6 == 5
+    model = Discovery().fit(x[~later], y[~later])
+    assert model.n_classes_ == 6 and not model.outliers_[truth[~later] == 5].any()
+    assert model.predict_outliers(x[later & (truth == 5)]).mean() < 0.5
+
+
+def test_an_unseen_digit_is_known_by_its_company_and_many_seen_ones_are_not():
+    x, truth = load_digits(return_X_y=True)
+    fitted = (truth != 9) & (np.arange(len(x)) % 3 == 0)
+    model = Discovery().fit(x[fitted], np.where((truth < 5) & (np.arange(len(x)) % 2 == 0), truth, -1)[fitted])
+    flagged = model.predict_outliers(x[~fitted])
+    assert flagged[truth[~fitted] == 9].mean() > 0.6 and flagged[truth[~fitted] != 9].mean() < 0.1
+
+
+def test_confidence_is_near_the_accuracy_on_real_data():
+    x, truth = load_digits(return_X_y=True)
+    y = np.where((truth < 5) & (np.arange(len(x)) % 2 == 0), truth, -1)
+    model = Discovery().fit(x, y)
+    assert model.n_classes_ in (9, 10, 11) and accuracy(model.labels_, truth, y) > 85
+    assert 100 * model.confidence_[y < 0].mean() == pytest.approx(accuracy(model.labels_, truth, y), abs=7)
+
+
+def test_an_encoder_that_tells_nothing_gets_little_weight():
+    x, truth, y = blobs(12, 60, 6, spread=0.3)
+    model = Discovery(blocks=[32, 20]).fit(torch.cat([x, 100 * unit(len(x), 20, seed=4).float()], 1), y)
+    assert model.block_weights_[0] > 0.6 and accuracy(model.labels_, truth, y) > 80
+
+
+def test_rows_outside_the_sample_are_placed(monkeypatch):
+    monkeypatch.setattr("ssr2_vlc.discovery.SAMPLE", 150)
+    x, truth, y = blobs(8, 60, 4, spread=0.08)
+    assert accuracy(Discovery().fit(x, y).labels_, truth, y) > 99
+
+
+@settings(max_examples=60)
+@given(
+    st.integers(2, 40), st.sampled_from([1, 3, 16, 40]), st.integers(1, 5), st.integers(0, 3), st.integers(0, 99), st.booleans()
+)
+def test_any_small_input_gives_a_consistent_answer(n, d, old, extra, seed, repeated):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(n, d))[rng.integers(0, 3, n) % n if repeated else ...]
+    y = np.where(rng.random(n) < rng.random(), rng.integers(0, old, n), -1)
+    y[0] = 0
+    k = len(set(y) - {-1}) + min(extra, (y == -1).sum()) if extra else None
+    model = Discovery(k).fit(x, y)
+    assert (model.labels_[y >= 0] == y[y >= 0]).all() and not model.outliers_[y >= 0].any()
+    assert set(model.labels_) | set(model.predict(x)) <= set(model.classes_) and len(model.classes_) == (k or model.n_classes_)
+    assert ((model.confidence_ >= 0) & (model.confidence_ <= 1)).all()
+
+
+def test_evening_two_rows_that_differ_along_one_axis():
+    """Every other direction holds only rounding errors, whose products underflow in float32."""
+    for seed in range(300):
+        row = torch.randint(-8, 9, (56,), generator=torch.Generator().manual_seed(seed)) * 2.0**-26
+        row[-1] = 0.149
+        matrix = space._evening(torch.stack([row, -row]))
+        directions = torch.nn.functional.normalize(matrix, dim=0)
+        assert torch.allclose(directions.T @ directions, torch.eye(56), atol=1e-4)
+
+
+@given(st.integers(0, 99))
+def test_merging_follows_its_definition(seed):
+    z, clusters = unit(40, 6, seed=seed).float(), torch.arange(40) % 12
+    for k, found in list(mixture.merges(z, clusters, 3))[1:]:
+        groups = [z[clusters == c] for c in range(k + 1)]
+        costs = {
+            (a, b): (one.mean(0) - other.mean(0)).square().sum() * (len(one) * len(other) / (len(one) + len(other))) ** 0.7
+            for b, other in enumerate(groups)
+            for a, one in enumerate(groups[:b])
+            if b >= 3
+        }
+        a, b = min(costs, key=costs.get)
+        clusters = clusters.masked_fill(clusters == b, a).unique(return_inverse=True)[1]
+        assert torch.equal(found, clusters)
+
+
+@given(st.integers(0, 99))
+def test_held_out_cosines_leave_the_row_out(seed):
+    z, memberships = unit(9, 5, seed=seed), unit(9, 3, seed=seed + 1).square()
+    found = mixture.held_out_cosines(z, memberships, memberships.T @ z)
+    others = torch.nn.functional.normalize(memberships[1:].T @ z[1:], dim=1)
+    assert torch.allclose(found[0], others @ z[0])
+
+
+def test_the_photos_to_label_next_are_varied():
+    x, truth, y = blobs(8, 20, 3)
+    picks = label_next(x, torch.full((len(x),), 0.5), y, y < 0, 5)
+    assert sorted(truth[picks].tolist()) == [3, 4, 5, 6, 7]

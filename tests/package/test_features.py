@@ -1,0 +1,135 @@
+"""Cached images, prompts and shortlists."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import unit
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from pretend import pretend
+
+from ssr2_vlc import data, encoders, images
+from ssr2_vlc.config import Settings
+from ssr2_vlc.encoders import load_tower
+from ssr2_vlc.features import Features, gpu_images, retrieval, shortlist
+from ssr2_vlc.features.text import TextTrunk
+
+NAMES = ["fox", "frog", "jay", "lemon", "orchid", "iceberg"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("aggregate", [["A pet", "fox", "jay", "red fur"], ["A pet", "frog", "fox", "wet skin"]]),
+        (
+            "joined",
+            [
+                ["A pet, most likely fox, probably jay. Likely red fur."],
+                ["A pet, most likely frog, probably fox. Likely wet skin."],
+            ],
+        ),
+    ],
+)
+def test_the_prompt_table_holds_each_image_s_nearest_entries_in_rank_order(text, expected, weights):
+    flags = {"text_encoder": str(weights / "bert"), "base_prompt": "A pet", "num_tags": 2, "num_attributes": 1, "text": text}
+    features = Features(Settings(device="cpu", precision="fp32", **flags))
+    lexicons = [[f"a photo of a {name}" for name in NAMES[:3]], ["red fur", "wet skin", "blue wings"]]
+    queries, tower = torch.tensor([[0.8, 0, 0.6], [0.6, 0.8, 0]]), features.tower("text")
+    retriever = SimpleNamespace(features=features, keys=lambda entries: torch.eye(3))
+    prompts = retrieval.nearest_prompts(retriever, tower, queries, *lexicons)
+    assert [[prompts.texts[i] for i in row] for row in prompts.table.tolist()] == expected
+    shares = torch.tensor([0.1, 0.65 * 0.5, 0.65 * 0.5, 0.35] if text == "aggregate" else [1.0])
+    by_hand = torch.stack([F.normalize(shares @ prompts.trunk.unit(row, tower.tail), dim=0) for row in expected])
+    torch.testing.assert_close(prompts.embed(tower.tail), by_hand, atol=1e-4, rtol=0)
+
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(("method", "batch_size"), [("ssr2", 128), ("vlc", 256)])
+def test_cub_with_four_views_fits_a_24_gb_gpu(method, batch_size):
+    view = torch.empty(197, 768, dtype=torch.bfloat16)  # under CLIP ViT-B/16
+    with pretend(free_bytes=23e9):
+        room = Features(Settings(method=method, batch_size=batch_size, device="cuda"))._room_on_gpu(view)
+    assert 5994 * 5 * view.nbytes < room < 19e9
+
+
+@pytest.mark.parametrize(("kept", "room", "resident"), [(0, 1, 1), (2, 3, 3), (2, 2, 1), (2, 0.5, None)])
+def test_the_gpu_holds_all_kept_views_or_the_plain_ones_or_none(kept, room, resident, weights, colours, tmp_path, monkeypatch):
+    files = data.list_images(colours / "test")
+    pool = images.Images(files, [images.content_hash(file) for file in files], torch.zeros(len(files)))
+    rows = torch.tensor([[3, 2**30], [5, 0], [3, kept], [20, 0], [9, 2**31]])
+    monkeypatch.setattr(Features, "_room_on_gpu", lambda self, example: room * len(files) * example.nbytes)
+
+    def tokens(device):
+        flags = {"image_encoder": str(weights / "dino"), "precision": "fp32", "cache_dir": str(tmp_path)}
+        chosen = Features(Settings(device=device, **flags))
+        views = chosen.image_tokens(chosen.tower("image"), pool, kept)
+        return views, next(views.stream([rows])).cpu()
+
+    with pretend():
+        views, ours = tokens("cuda")
+    assert (None if views.resident is None else views.resident.shape[1]) == resident
+    torch.testing.assert_close(ours, tokens("cpu")[1], atol=0.01, rtol=0)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([0, 0.4]), st.booleans(), st.sampled_from([2, 3]))
+def test_the_gpu_cuts_the_views_that_pillow_does(seed, jitter, squash, resample):
+    rng = np.random.default_rng(seed)
+    sizes = [rng.integers(10, 96, 2), rng.integers(10, 96, 2), rng.integers(150, 300, 2)]  # the last is shrunk on the host
+    sources = [
+        np.asarray(Image.fromarray(rng.integers(30, 226, (4, 5, 3), dtype=np.uint8)).resize(tuple(size))) for size in sizes
+    ]
+    photos, slots = [gpu_images.decode(source, 32) for source in sources], [0, 1, 2, 1]
+    cuts = [
+        (slot, data.draw_augmentation(photos[slot].size, random.Random(seed + i), jitter, squash, 1))
+        for i, slot in enumerate(slots)
+    ]
+    with ThreadPoolExecutor(1) as pool:
+        ours = torch.cat(list(gpu_images.cut(gpu_images.lay_out(photos, cuts, CPU, pool), 32, resample, CPU, 3))).numpy()
+    for i, slot in enumerate(slots):
+        theirs = data.view(Image.fromarray(sources[slot]), 32, random.Random(seed + i), jitter, squash, 1, resample)
+        assert np.abs(ours[i] - theirs.astype(int)).mean() < 1
+
+
+@pytest.mark.parametrize("name", ["clip.pt", "hub-clip", "bert", "siglip"])
+def test_padding_to_fixed_shapes_changes_no_embedding(name, weights):
+    texts = ["", "a fox", "frog " * 6, "meadow " * 20, "harbour " * 200, *(f"jay {letter}" for letter in "abcdefghijk"), "a fox"]
+    tower = encoders.load_tower(str(weights / name), "text")
+    expected = TextTrunk(tower, "fp32")(texts).through(tower.tail)
+    with pretend() as device:
+        trunk = TextTrunk(tower.to(torch.device("cuda")), "fp32")
+        trunk.keep(texts[1::3])
+        trunk.keep(texts[:3])
+        tokens = trunk(texts)
+        torch.testing.assert_close(tokens.through(tower.tail).cpu(), expected, atol=2e-3, rtol=0)
+    assert {group.shape[1] for group, _ in tokens.groups} <= set(trunk.widths) and device.outside.ops["embedding"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_shortlist_finds_what_the_exhaustive_search_does(seed):
+    """Twenty subjects, in no order. The cheap features tell an entry's subject roughly, and nothing else about it."""
+    subjects = torch.arange(6000) % 20
+    keys = F.normalize(unit(20, 32, seed=seed)[subjects] + unit(6000, 32, seed=seed + 1), dim=1).float()
+    bags = F.normalize(unit(20, 16, seed=seed + 2)[subjects] + 0.7 * unit(6000, 16, seed=seed + 3), dim=1).float()
+    queries = F.normalize(keys[subjects == 7][:100] + 0.3 * unit(100, 32, seed=seed + 4).float(), dim=1)
+    entries = [str(i) for i in range(6000)]
+    found = shortlist.search(entries, queries, 4, lambda some: keys[[int(entry) for entry in some]], bags, most=960)
+    exhaustive = (queries @ keys.T).topk(4).indices
+    assert len(found) <= 960 and found == sorted(set(found), key=int)
+    assert torch.isin(exhaustive, torch.tensor([int(entry) for entry in found])).float().mean() >= 0.95
+
+
+def test_long_and_foreign_text_keeps_its_end_token_and_its_row(weights):
+    tower, texts = load_tower(str(weights / "clip.pt"), "text"), ["fox", "meadow " * 300, "café 花 🦊", "frog"]
+    ids = tower.tokenize(texts)
+    assert [row[-1] for row in ids] == [49407] * 4 and len(ids[1]) == 77
+    trunk = TextTrunk(tower, "fp32")
+    one_by_one = torch.cat([trunk.unit([text], tower.tail) for text in texts])
+    torch.testing.assert_close(trunk.unit(texts, tower.tail), one_by_one, atol=1e-4, rtol=0)

@@ -1,0 +1,64 @@
+"""Reading a person's folders and labels."""
+
+import pytest
+from helpers import paint_classes
+
+from ssr2_vlc import photos
+from ssr2_vlc.data import DataError, load_split
+from ssr2_vlc.photos.labels import read_labels
+
+
+@pytest.mark.parametrize(("link", "target"), [("class0/see also", "class1"), ("class1/up", "."), ("class0/sub/x", "class1")])
+def test_a_link_between_class_folders_changes_no_class(link, target, tmp_path):
+    paint_classes(tmp_path / "train", 2, 4)
+    paint_classes(tmp_path / "inbox", 1, 2, seed=1)
+
+    def splits():
+        mine = photos.collect(tmp_path / "train", tmp_path / "inbox", tmp_path / "cache")[0]
+        return [(split.paths, split.labels.tolist(), split.old_classes) for split in (mine, load_split("folder", tmp_path, 2))]
+
+    before = splits()
+    (tmp_path / "train" / link).parent.mkdir(exist_ok=True)
+    (tmp_path / "train" / link).symlink_to(tmp_path / "train" / target)
+    assert splits() == before
+
+
+@pytest.mark.parametrize(("labelled", "unlabelled"), [("all/sorted", "all"), ("all", "all/inbox")])
+def test_one_folder_inside_the_other(labelled, unlabelled, tmp_path):
+    paint_classes(tmp_path / labelled, 2, 3)
+    paint_classes(tmp_path / unlabelled / "loose", 1, 4)
+    split = photos.collect(tmp_path / labelled, tmp_path / unlabelled, tmp_path / "cache")[0]
+    assert split.old_classes == ["class0", "class1"] and split.labels.tolist() == [0, 0, 0, 1, 1, 1, -1, -1, -1, -1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'path,label\n"a, b.jpg",\'=1+1\nsub/c.PNG,café\n',
+        "\ufeffa, b.jpg;=1+1\r\n\r\nsub/c.PNG; cafe\u0301 \r\nd.jpg;\r\n",
+        "My photos\nLabel\tFile\n=1+1\ta, b.jpg\ncafé\tsub/c.PNG",
+        'path,cluster,name,known,confidence\n"a, b.jpg",0,\'=1+1,true,0.9\nsub/c.PNG,1,café,false,0.8\n',
+    ],
+)
+def test_a_csv_as_people_save_it(text, tmp_path):
+    (tmp_path / "labels.csv").write_bytes(text.encode())
+    assert read_labels(tmp_path / "labels.csv") == {
+        str(tmp_path / "a, b.jpg"): "=1+1",
+        str(tmp_path / "sub/c.PNG"): "café",
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "cure"),
+    [
+        (b"a.jpg,caf\xe9", "UTF-8"),
+        (b"a.jpg,x\na.jpg,y", "keep one label"),
+        (b"a.jpg,x,y", "header"),
+        (b"path,label\na.jpg,x, y", "quote"),
+        (b"", "path,label"),
+    ],
+)
+def test_an_ambiguous_csv_is_refused(content, cure, tmp_path):
+    (tmp_path / "labels.csv").write_bytes(content)
+    with pytest.raises(DataError, match=cure):
+        read_labels(tmp_path / "labels.csv")

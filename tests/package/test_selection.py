@@ -1,0 +1,32 @@
+"""Which epoch is kept."""
+
+import numpy as np
+import pytest
+import torch
+
+from ssr2_vlc import selection
+from ssr2_vlc.config import Settings
+
+
+@pytest.mark.parametrize(
+    ("method", "scores", "kept"),
+    [("vlc", [90, 91], 0), ("vlc", [90, 91, 93, 93], 2), ("vlc", [90, 95, 80], 1), ("gcd", [90, 95, 80], 2)],
+)
+def test_the_first_best_epoch_is_kept_if_it_beats_the_frozen_one_by_a_standard_error(method, scores, kept):
+    log = [{"epoch": epoch, "validation": score, "standard_error": 2} for epoch, score in enumerate(scores)]
+    assert selection.best_epoch(Settings(method=method), log)["epoch"] == kept
+
+
+def test_the_result_comes_from_the_kept_epoch_s_weights(train, monkeypatch):
+    def validating(*scores):
+        left = iter([*scores, 0])
+        monkeypatch.setattr(selection, "validate", lambda *_: {"k": 6, "validation": next(left), "standard_error": 0})
+
+    flags = "--lr", 0.01, "--encoder-lr", 0.01
+    validating(50)
+    after_one = train("vlc", *flags, "--epochs", 1)
+    validating(50, 40)
+    after_two = train("vlc", *flags)
+    assert after_two.results["best_epoch"] == 1
+    np.testing.assert_array_equal(*(np.load(run.folder / "embeddings.npz")["image"] for run in (after_one, after_two)))
+    assert not torch.equal(*(after_two.tensors[f"model.{which}.image.attention.q.weight"] for which in ("now", "best")))

@@ -1,0 +1,71 @@
+"""Unusable GPUs, the cores that are ours, and several processes."""
+
+import os
+import threading
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import refusal
+
+from ssr2_vlc import system
+from ssr2_vlc.system import UserError
+
+
+def test_an_old_driver_stops_the_run_with_its_cause_and_cure(train, monkeypatch):
+    def too_old():
+        warnings.warn(
+            "CUDA initialization: The NVIDIA driver on your system is too old (found version 12040). Please update", stacklevel=1
+        )
+        return False
+
+    monkeypatch.setattr(torch.cuda, "is_available", too_old)
+    message = refusal(train, "ssr2", "--device", "auto")
+    assert "too old (found version 12040)" in message and "cu126" in message and "--device cpu" in message
+
+
+def test_a_gpu_that_torch_has_left_behind(monkeypatch):
+    def no_kernel(*args, **kwargs):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nCUDA kernel errors might")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    with pytest.raises(UserError, match=r"no kernel image.*cu126"):
+        system.choose_device("auto")
+
+
+@pytest.mark.parametrize(("name", "local_rank", "index"), [("cuda:2", 0, 2), ("cuda", 3, 3), ("cuda:4", 1, 5)])
+def test_a_process_and_its_thread_ahead_work_on_their_own_gpu(name, local_rank, index, monkeypatch):
+    current = {}  # each thread's GPU, as CUDA keeps it
+    monkeypatch.setenv("LOCAL_RANK", str(local_rank))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: current.update({threading.get_ident(): device.index}))
+    monkeypatch.setattr(torch, "ones", lambda n, device: SimpleNamespace(device=device))
+
+    def work(item):
+        return item, threading.get_ident(), current.get(threading.get_ident(), 0)
+
+    device = system.choose_device(name)
+    items, threads, gpus = zip(*system.ahead(work, range(5), device), strict=True)
+    assert device == torch.device("cuda", index) and current[threading.get_ident()] == index
+    assert items == (0, 1, 2, 3, 4) and threading.get_ident() not in threads and set(gpus) == {index}
+
+
+def test_workers_keep_to_a_scheduler_s_limit(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)), raising=False)
+    monkeypatch.setattr(system.Path, "read_text", lambda _: "max 100000")
+    monkeypatch.delenv("SLURM_CPUS_PER_TASK", raising=False)
+    assert system.workers() == 12
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "8")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert (system.cores(), system.workers()) == (8, 2)
+    monkeypatch.setattr(system.Path, "read_text", lambda _: "250000 100000")
+    assert (system.cores(), system.workers()) == (3, 1)
+
+
+def test_the_first_process_works_on_all_cores_while_the_others_wait(monkeypatch):
+    threads = torch.get_num_threads()
+    monkeypatch.setattr(system, "size", lambda: 2)
+    monkeypatch.setattr(system.dist, "broadcast_object_list", lambda objects: None)
+    monkeypatch.setattr(system, "cores", lambda: threads + 1)
+    assert system.on_first(torch.get_num_threads) == threads + 1 and torch.get_num_threads() == threads

@@ -1,0 +1,193 @@
+"""The runs that released commits stored: they open, go on and predict, and the same commands give the same losses."""
+
+import functools
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, Finished, Trainer, read_csv, refusal
+
+import predict
+import train_ssr2
+import train_vlc
+from ssr2_vlc import eval as tables
+from ssr2_vlc import runs
+
+# With "small", a DINOv2, a BERT and a ResNet stand for the CLIPs, and the recipe is the adaptive one.
+CASES = {
+    "ssr2": "ssr2 --epochs 18 --views 2 --typos 2 --batch-size 48",
+    "ssr2-fresh": "ssr2 --curves --alignment cico --num-classes auto",
+    "ssr2-adaptive": "ssr2 small",
+    "ssr2-kmeans": "ssr2 small --num-classes auto --k-rule accuracy --clustering kmeans",
+    "textgcd": "ssr2 --method textgcd --views 1 --typos 1",
+    "simgcd": "ssr2 --method simgcd",
+    "vlc": "vlc --curves",
+    "vlc-inductive": "vlc small --inductive --recipe paper",
+    "vlc-adaptive": "vlc small --num-classes auto",
+    "vlc-kmeans": "vlc small --clustering kmeans",
+    "gcd": "vlc --method gcd --epochs 1",
+    "gcd-adaptive": "vlc small --method gcd --recipe adaptive --representation ssr2",
+    "kmeans": "vlc --method kmeans",
+    "sskmeans": "vlc --method sskmeans",
+    "ward": "vlc --method ward",
+}
+RELEASES = {"d68a9cf": ["ssr2-fresh", "ssr2-adaptive", "vlc", "vlc-adaptive"], "effd5d1": list(CASES)}
+# Runs each command with the released code, and keeps a copy of the folder as it was after the first epoch.
+RELEASED_WORK = """
+import json, shutil, sys, predict, report, run, train_ssr2, train_vlc
+report.flatten = lambda z: z[:, :2]
+if "baselines" in sys.modules:
+    sys.modules["baselines"].GCD_WIDTH = 512
+checkpoint = run.Run.checkpoint
+def keeping(self, epochs, *args, **kwargs):
+    checkpoint(self, epochs, *args, **kwargs)
+    if epochs == 1 < self.s.epochs:
+        shutil.copytree(self.folder, f"{self.folder}-begun")
+run.Run.checkpoint = keeping
+for script, flags, out, new_images in json.load(sys.stdin):
+    {"ssr2": train_ssr2, "vlc": train_vlc}[script].main(flags)
+    predict.main([out, *new_images, "--out", out + ".csv"])
+"""
+
+
+class Stored:
+    """A released commit's run folders, and the commands that made them. Its CLIP is a bare state dict."""
+
+    def __init__(self, commit, weights, colours, folder):
+        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            pytest.skip(f"needs commit {commit} in the git history")
+        (folder / "code").mkdir()
+        subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder / "code", check=True)
+        state = torch.load(weights / "clip.pt", weights_only=True)
+        torch.save({name: x for name, x in state.items() if name != "input_resolution"}, folder / "bare.pt")
+
+        self.trainer, self.folder = Trainer(weights, colours, folder), folder
+        self.new_images = [str(colours / "test"), "--device", "cpu", "--cache-dir", str(folder / "cache")]
+        work = [[*self.command(case, folder / case), str(folder / case), self.new_images] for case in RELEASES[commit]]
+        subprocess.run(
+            [sys.executable, "-E", "-c", RELEASED_WORK], input=json.dumps(work), text=True, cwd=folder / "code", check=True
+        )
+        self.untouched_cache = shutil.copytree(folder / "cache", folder / "untouched-cache")
+
+    def command(self, case, out):
+        script, *flags = CASES[case].split()
+        flags = self.trainer.flags(script, *(flag for flag in flags if flag != "small"), out=out, small="small" in flags)
+        if case == "ssr2-fresh":
+            flags = [str(self.folder / "bare.pt") if flag.endswith("clip.pt") else flag for flag in flags]
+        return script, flags
+
+    def train_again(self, case, out, *more):
+        script, flags = self.command(case, out)
+        if "--clustering" in flags:
+            flags = flags[:-2]
+        {"ssr2": train_ssr2, "vlc": train_vlc}[script].main([*flags, *map(str, more)])
+        return Finished(out)
+
+
+@pytest.fixture(scope="module")
+def releases(weights, colours, tmp_path_factory):
+    return functools.cache(lambda commit: Stored(commit, weights, colours, tmp_path_factory.mktemp(commit)))
+
+
+def assert_same_end(ours, theirs):
+    """The same, but for rounding."""
+    assert len(ours.log) == len(theirs.log)
+    for record, expected in zip(ours.log, theirs.log, strict=True):
+        assert record | {"seconds": 0} == pytest.approx(expected | {"seconds": 0}, rel=1e-3, abs=1e-4)
+    for prefix in ("model", "momentum"):
+        torch.testing.assert_close(runs.section(ours.tensors, prefix), runs.section(theirs.tensors, prefix), atol=1e-3, rtol=1e-3)
+    assert [row["cluster"] for row in ours.predictions] == [row["cluster"] for row in theirs.predictions]
+    for key in ("all", "old", "new", "k", "baseline", "true_k", "estimated_k", "curves"):
+        assert ours.results.get(key) == theirs.results.get(key), key
+
+
+def assert_same_predictions(ours, theirs):
+    for row, expected in zip(read_csv(ours), read_csv(theirs), strict=True):
+        assert float(row.pop("confidence")) == pytest.approx(float(expected.pop("confidence")), abs=2e-4)
+        assert row == expected
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "--clustering" not in CASES[case]])
+def test_the_same_command_gives_the_released_losses_and_weights(case, releases, tmp_path):
+    stored = releases("effd5d1")
+    assert_same_end(stored.train_again(case, tmp_path / "run", "--gelu", "quick"), Finished(stored.folder / case))
+
+
+@pytest.mark.parametrize(("commit", "case"), [(commit, case) for commit, cases in RELEASES.items() for case in cases])
+def test_a_released_run_is_found_finished_and_gives_what_it_gave(commit, case, releases, tmp_path, capsys):
+    stored = releases(commit)
+    folder = stored.folder / case
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    result = stored.train_again(case, folder).results
+    assert "is finished" in capsys.readouterr().err
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+    predict.main([str(folder), *stored.new_images, "--out", str(tmp_path / "new.csv")])
+    assert_same_predictions(tmp_path / "new.csv", f"{folder}.csv")
+    capsys.readouterr()
+    tables.main([str(folder), "--columns", "all", "--format", "csv"])
+    assert capsys.readouterr().out.endswith(f",{result['n_unlabelled']},{result['all']:.1f}\n")
+
+
+@pytest.mark.parametrize(
+    ("commit", "case"),
+    [(commit, case) for commit in RELEASES for case in ("ssr2-fresh", "vlc")]
+    + [("effd5d1", "ssr2-adaptive"), ("effd5d1", "vlc-adaptive")],
+)
+def test_a_run_that_a_release_began_goes_on_to_the_same_end(commit, case, releases, capsys):
+    stored = releases(commit)
+    ours, theirs = stored.train_again(case, stored.folder / f"{case}-begun"), Finished(stored.folder / case)
+    assert "going on after epoch 1" in capsys.readouterr().err
+    assert_same_end(ours, theirs)
+    stored.train_again(case, ours.folder, "--gelu", "quick")
+    assert "is finished" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("commit", "case"), [("d68a9cf", "ssr2-adaptive"), ("d68a9cf", "vlc-adaptive"), ("effd5d1", "ssr2-kmeans")]
+)
+def test_a_run_that_began_with_k_means_goes_on_with_today_s_clustering(commit, case, releases, capsys):
+    stored = releases(commit)
+    ours, theirs = stored.train_again(case, stored.folder / f"{case}-begun"), Finished(stored.folder / case)
+    told = capsys.readouterr().err
+    assert "going on after epoch 1" in told and "--clustering kmeans, which is gone" in told
+    assert ours.log[:-1] == theirs.log[:-1] and ours.results["k"] == theirs.results["k"]
+    assert ours.results["all"] >= theirs.results["all"] - 3 and "outlier" in ours.predictions[0]
+
+
+def test_the_first_release_s_run_keeps_the_colours_that_it_was_trained_with(releases, weights, tmp_path):
+    """That release never read a model's preprocessor_config.json."""
+    stored, model = releases("d68a9cf"), shutil.copytree(weights / "dinov2", tmp_path / "dinov2")
+    processor = {"image_processor_type": "ViTImageProcessor", "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": 28}
+    (model / "preprocessor_config.json").write_text(json.dumps(processor))
+    folder = stored.folder / "vlc-adaptive"
+    predict.main([str(folder), *stored.new_images, "--image-encoder", str(model), "--out", str(tmp_path / "new.csv")])
+    assert_same_predictions(tmp_path / "new.csv", f"{folder}.csv")
+    assert "--preprocessing 'standard', not 'own'" in refusal(
+        stored.train_again, "vlc-adaptive", folder, "--preprocessing", "own"
+    )
+
+
+def test_the_first_release_s_cached_views_are_not_used(releases, tmp_path, capsys):
+    """It decoded some photos wrongly, and an entry does not say whether its photo was one."""
+    stored = releases("d68a9cf")
+    assert list(stored.untouched_cache.glob("tokens-*"))
+    stored.train_again("vlc-adaptive", tmp_path / "run", "--cache-dir", stored.untouched_cache)
+    told = capsys.readouterr().err
+    assert "image trunk: caching 96 views" in told and "retrieval: caching 96 views" in told
+
+
+@pytest.mark.parametrize("flags", [[], ["--preprocessing", "own"]])
+def test_a_round_after_the_first_release_s_run_takes_its_classes_and_none_of_its_settings(flags, releases, tmp_path, monkeypatch):
+    stored = releases("d68a9cf")
+    monkeypatch.chdir(tmp_path)
+    earlier = shutil.copytree(stored.folder / "ssr2-adaptive", tmp_path / f"runs/ssr2-{stored.trainer.colours.name}-seed0")
+    stored.train_again("ssr2-adaptive", earlier, "--previous", earlier, *flags)
+    second = Finished(Path(f"{earlier}-2"))
+    assert second.results["settings"]["preprocessing"] == "own" and "outlier" in second.predictions[0]
+    assert second.results["names"] == Finished(earlier).results["names"] and second.results["since"]["moved_photos"] == 0
