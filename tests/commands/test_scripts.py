@@ -32,8 +32,8 @@ def test_a_benchmark_of_the_labelled_images_holds_no_other(tmp_path):
     [
         ("--labelled-of 0", "from 1 to the 2"),
         ("--labelled-of 3", "from 1 to the 2"),
-        ("--classes 3 --seed 0", "from 1 to the 2"),
-        ("--labelled-of 1 --seed 0", "no other flag"),
+        ("--classes 3", "from 1 to the 2"),
+        ("--labelled-of 1 --each 1", "no other flag"),
     ],
 )
 def test_a_subset_that_cannot_be_made_is_refused(flags, cure, tmp_path):

@@ -44,9 +44,7 @@ def test_a_long_run_is_offered_cheaper_flags(monkeypatch, capsys):
 
 
 def test_the_paper_preset_tells_its_time_on_a_cpu_before_it_loads_a_model(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(
-        training, "time", SimpleNamespace(perf_counter=itertools.count(0, 2 * 1024**3 / 160e9).__next__)
-    )
+    monkeypatch.setattr(training, "time", SimpleNamespace(perf_counter=itertools.count(0, 2 * 1024**3 / 160e9).__next__))
     monkeypatch.setattr(encoders, "load_towers", None)
     with experiment.start(config.parse("ssr2", ["--dataset", "digits", "--device", "cpu", "--out", str(tmp_path)])) as run:
         monkeypatch.setattr(run, "_conclude", lambda: None)
