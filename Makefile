@@ -22,7 +22,8 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
+# Later releases of playwright cannot drive Firefox ESR.
 .venv/installed: requirements.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install $(PIP_FLAGS) -r requirements.txt editables hatchling hypothesis mypy open_clip_torch playwright pytest pytest-xdist ruff tensorboard
+	.venv/bin/pip install $(PIP_FLAGS) -r requirements.txt editables hatchling hypothesis mypy open_clip_torch playwright==1.64.1 pytest pytest-xdist ruff tensorboard
 	touch $@

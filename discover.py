@@ -1,7 +1,7 @@
 """Sort a collection into the classes that you know and into new ones. Nothing is trained.
 
     python discover.py --labelled sorted/ --unlabelled inbox/
-    python discover.py --labelled labels.csv --unlabelled inbox/ --previous runs/discover-inbox-seed0
+    python discover.py --previous runs/discover-inbox-seed0 --labelled labels.csv
     python discover.py --dataset cub --encoders fast
 
 On embeddings of your own, with -1 for the unlabelled rows:

@@ -32,11 +32,13 @@ if TYPE_CHECKING:
 
 def _load(settings: Settings) -> tuple[Sets[Split], Collection | None]:
     from ssr2_vlc import photos
+    from ssr2_vlc.outputs.previous import contents
 
     collection = None
     if not settings.dataset:
         folders = Path(settings.labelled), Path(settings.unlabelled), Path(settings.cache_dir)
-        collection = system.on_first(lambda: photos.collect(*folders, settings.export, all_loose=settings.script == "discover"))
+        earlier = contents(Path(settings.previous)) if settings.previous else {}
+        collection = system.on_first(lambda: photos.collect(*folders, settings.export, settings.script == "discover", earlier))
     split = collection.split if collection else datasets.load(settings)
     if split.labels.max() < 0:
         raise DataError("the split labels no image: give more --known-classes, or a larger --labelled-share")
@@ -131,6 +133,9 @@ class Run:
             say(f"{self.folder.path} is finished")
             return
         self.previous = Previous(Path(settings.previous), scored, self.images.scored.hashes) if settings.previous else None
+        if self.previous and self._collection:
+            self.pool = self.pool._replace(labels=self.previous.with_anchors(self.pool.labels, self.pool.junk))
+            self.images = Sets(self.pool, self.pool, self.pool)
         self._earlier = runs.EarlierRun(Path(settings.init_from), pool.old_classes) if settings.init_from else None
         self._announce()
         if settings.tensorboard and system.rank() == 0:
@@ -227,10 +232,11 @@ class Run:
         from ssr2_vlc.photos.exporting import export
 
         settings, path = self.settings, self.folder.path
-        print(writing.summary(path, runs.read_json(path / "results.json")))
+        result = runs.read_json(path / "results.json")
+        print(writing.summary(path, result))
         if settings.export:
-            junk = self._collection.junk if self._collection else []
-            export(Path(settings.export), self._splits.scored, path / "predictions.csv", settings.export_as == "copy", junk)
+            junk, copy = self._collection.junk if self._collection else [], settings.export_as == "copy"
+            export(Path(settings.export), self._splits.scored, path / "predictions.csv", result["names"], copy, junk)
         if self.folder.finished:
             self.folder.check_finished()
 

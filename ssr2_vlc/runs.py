@@ -106,6 +106,7 @@ class Folder:
             "name": asked.name or self.stored.get("name", ""),
             "settings": self.stored.get("settings", asked.identity()),
             "changes": self.stored.get("changes", asked.changes()),
+            "local": {"cache_dir": asked.cache_dir, "device": asked.device, "vocabulary": asked.vocabulary},  # for --previous
             "commit": source.commit(),
             "code": source.code_hash(asked),
         }

@@ -127,9 +127,18 @@ def train(weights, colours, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+def downloads(tmp_path_factory):
+    return tmp_path_factory.mktemp("downloads")
+
+
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request, downloads):
+    names = {"chromium": ["chromium", "chromium-browser", "google-chrome"], "firefox": ["firefox", "firefox-esr"]}
+    program = next(filter(None, map(shutil.which, names[request.param])), None)
     if not program:
-        pytest.skip("needs Chromium on the PATH")
+        pytest.skip(f"needs {request.param} on the PATH")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+        if request.param == "chromium":
+            yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+        else:  # this channel drives an ordinary Firefox
+            yield playwright.firefox.launch(executable_path=program, channel="moz-firefox", downloads_path=downloads)

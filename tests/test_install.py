@@ -88,11 +88,19 @@ for name, flags in {calls!r}.items():
     except SystemExit as end:
         assert not end.code, end.code
 """
+    code += """
+import json, re, shlex
+page = open("sorted/report.html", encoding="utf-8").read()
+_, option, module, *sys.argv[1:] = shlex.split(json.loads(re.search('id="run">(.*?)</script>', page)[1])["command"])
+assert option == "-m"
+runpy.run_module(module, run_name="__main__")
+"""
     assert "93.5 ± 0.4" in python(code, cwd=tmp_path)
     for method in flags:
         result = Finished(tmp_path / method).results
         assert result["all"] >= 95 and result["code"] == source.code_hash(config.parse(method, flags[method]))
     assert all(f"/{row['name']}/" in row["path"] for row in Finished(tmp_path / "sorted").predictions)
+    assert Finished(tmp_path / "discover-test-seed0").predictions == Finished(tmp_path / "sorted").predictions
     assert [row["name"] for row in read_csv(tmp_path / "new.csv")] == ["class1"] * 4
 
 

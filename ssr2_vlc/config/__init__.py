@@ -1,12 +1,16 @@
 """From a command line to checked settings."""
 
 import argparse
+import json
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
+
+import platformdirs
 
 from ssr2_vlc.rta import LEXICON_SHA256
 from ssr2_vlc.system import warn
@@ -18,6 +22,7 @@ __all__ = ["ENCODERS", "Settings", "default_folder", "option", "parse", "restore
 
 _PATHS = ["data_root", "labelled", "unlabelled", "vocabulary", "cache_dir", "export", "out", "old_classes"]
 _PATHS += ["init_from", "previous"]
+_NOT_INHERITED = ("previous", "num_classes", "init_from")
 _TEXTS = ("tags", "attributes", "captions")
 _MODELS = ("image_encoder", "text_encoder", "retriever")
 _OF_A_STEP = """batch_size views jitter lr encoder_lr cosine_encoder momentum weight_decay representation eps supervised_weight
@@ -58,6 +63,8 @@ def _problem(settings: Settings) -> str:
         (least, most), value = f.metadata["range"], getattr(settings, f.name)
         if f.type in (int, float) and not (least <= value <= most and math.isfinite(value)):
             return f"{option(f.name)} must be at least {least}" + (f" and at most {most}" if most < math.inf else "")
+    if settings.previous and not os.path.isfile(os.path.join(settings.previous, "results.json")):
+        return f"--previous {settings.previous} is not a finished run: give the folder that holds its results.json"
     if not bool(settings.labelled) == bool(settings.unlabelled) != bool(settings.dataset):
         return "give either --dataset, or both --labelled and --unlabelled"
     true_k = settings.dataset and not settings.num_classes
@@ -81,8 +88,6 @@ def _problem(settings: Settings) -> str:
         return "--name is part of a folder's name: give one without a slash"
     if settings.init_from == settings.out:
         return "--init-from is this run's own folder: give another --out or a --name"
-    if settings.previous and not os.path.isfile(os.path.join(settings.previous, "results.json")):
-        return f"--previous {settings.previous} is not a finished run: give the folder that holds its results.json"
     if settings.previous == settings.out and settings.out != default_folder(settings):
         return "--previous is this run's own folder: give another --out"
 
@@ -130,7 +135,8 @@ def default_folder(settings: Settings) -> str:
     data = settings.dataset or Path(settings.unlabelled).name
     if data == "folder":
         data = Path(settings.data_root).name
-    return os.path.abspath(f"runs/{settings.name or settings.method}-{data}-seed{settings.seed}")
+    parent = os.path.dirname(settings.previous) if settings.previous else "runs"
+    return os.path.abspath(os.path.join(parent, f"{settings.name or settings.method}-{data}-seed{settings.seed}"))
 
 
 def _absolute_model(name: str) -> str:
@@ -138,10 +144,38 @@ def _absolute_model(name: str) -> str:
     return os.path.abspath(name) if is_local else name
 
 
+def _inherited(previous: Path, script: str) -> dict[str, Any]:
+    """The flags that a round on a person's photos takes from the one before it. K is estimated anew."""
+    try:
+        result = json.loads((previous / "results.json").read_bytes())
+        stored, changes = result["settings"], result["changes"]
+    except (OSError, ValueError, LookupError):  # the run says what is wrong with it
+        return {}
+    if stored["dataset"]:
+        return {}
+    flags = {name: stored[name] for name in ("labelled", "unlabelled", "seed")} | result.get("local", {})
+    if RULES[stored["method"]].script == script:
+        flags |= changes | {"method": stored["method"], "name": result.get("name", "")}
+    return {name: value for name, value in flags.items() if name in flags_of(script) and name not in _NOT_INHERITED}
+
+
+def _saved_by_browser(name: str) -> str:
+    """The report can tell a saved file's name, but not its folder."""
+    downloaded = platformdirs.user_downloads_path() / name
+    return str(downloaded) if not os.path.exists(name) and downloaded.is_file() else name
+
+
 def parse(script: str, argv: Sequence[str] | None = None, description: str | None = None) -> Settings:
     parser = _parser(script, description)
     given = vars(parser.parse_args(argv))
-    values = complete(given, script)
+    inherited = {}
+    if given.get("previous") and "dataset" not in given:
+        inherited = _inherited(Path(given["previous"]).expanduser(), script)
+    if re.fullmatch(r"labels-[0-9a-z]+\.csv", given.get("labelled", "")):
+        given["labelled"] = _saved_by_browser(given["labelled"])
+        if not os.path.exists(given["labelled"]):
+            parser.error(f"{given['labelled']} is not here or among your downloads: press Save in the report, or give its path")
+    values = complete(inherited | given, script)
 
     # Paths become absolute, so that a run means the same from any working directory.
     for name in _PATHS:

@@ -102,7 +102,7 @@ class Settings:
     init_from: str = flag("", "a finished run, whose trained layers this one starts from")
     name: str = flag("", "labels the run's row in tables, and stands for METHOD in its default folder")
     tensorboard: bool = flag(False, "write live curves to the run's folder; needs pip install tensorboard")
-    previous: str = flag("", "a finished run on the same collection, whose classes keep their names and numbers")
+    previous: str = flag("", "the round before: its flags are taken over, and its classes keep their names and numbers")
     gelu: str = flag("auto", "of a CLIP given as a bare state dict: OpenAI's quick one, or exact", ("auto", "quick", "exact"))
     encoders: str = flag("best", "best, fast, or models' names or folders with commas between them", script="discover")
 

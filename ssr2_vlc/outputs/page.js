@@ -1,170 +1,23 @@
-// Reviewing a run. The corrections are a list of actions; the state is always the run's own with that list played on it.
+// Drawing the state of corrections.js, and the pointer and keyboard that change it.
 // All text goes in through textContent and attributes, so a name is never markup.
-"use strict";
+
+const PAGE = 200; // photos that a class shows at a time
+const ARRIVALS = 24; // photos that it shows, until it is opened, of those that were moved into it
 
 const byId = (id) => document.getElementById(id);
-const run = JSON.parse(byId("run").textContent);
-const COUNT = run.file.length;
-const OUTLIER = -1;
-const JUNK = -2;
-const PAGE = 200; // photos that a class shows at a time
-const ANCHORS = 3; // typical photos that are labelled too, when photos are moved into a class that has no label
-const STORAGE = `gcd-review-${run.id}`;
-
-const pathOf = (row) => run.folders[run.folder[row]] + run.file[row];
-const keyOf = (name) => name.normalize("NFC").trim().toLowerCase();
 const hints = new Map(run.classes.map((card) => [card.id, card]));
-const frames = new Int32Array(COUNT);
-run.standIn.forEach((row) => frames[row]++);
-
-// The state. A burst is one photo: only the row that stands for it is ever moved.
-
-function initialState() {
-  const state = { place: Int32Array.from(run.cluster), fixed: new Uint8Array(COUNT), touched: new Uint8Array(COUNT), names: [] };
-  run.classes.forEach((card) => (state.names[card.id] = card.name));
-  run.outliers.forEach((row) => (state.place[row] = OUTLIER));
-  run.labelled.forEach((row) => (state.fixed[run.standIn[row]] = 1));
-  for (const row of run.marked) {
-    state.place[run.standIn[row]] = JUNK;
-    state.fixed[run.standIn[row]] = 1;
-  }
-  return state;
-}
-
-function members(state, place) {
-  const rows = [];
-  for (let row = 0; row < COUNT; row++) {
-    if (state.place[row] === place && frames[row]) rows.push(row);
-  }
-  return rows;
-}
-
-function put(state, rows, place) {
-  for (const row of rows) {
-    state.place[row] = place;
-    state.fixed[row] = state.touched[row] = 1;
-  }
-}
-
-function findClass(state, name) {
-  return state.names.findIndex((other) => other !== undefined && keyOf(other) === keyOf(name));
-}
-
-// The class of that name, which is made if there is none.
-function classFor(state, name) {
-  if (keyOf(name) === run.junkLabel) return JUNK;
-  const found = findClass(state, name);
-  return found >= 0 ? found : state.names.push(name) - 1;
-}
-
-const ACTIONS = {
-  move(state, { rows, name }) {
-    const place = classFor(state, name);
-    const there = members(state, place);
-    if (!there.some((row) => state.fixed[row])) {
-      const typical = (hints.get(place)?.typical ?? []).filter((row) => there.includes(row));
-      put(state, typical.slice(0, ANCHORS), place);
-    }
-    put(state, rows, place);
-  },
-  confirm(state, { rows }) {
-    rows.filter((row) => state.place[row] !== OUTLIER).forEach((row) => put(state, [row], state.place[row]));
-  },
-  accept(state, { place }) {
-    put(state, members(state, place), place);
-  },
-  // To another class's name, this merges the two.
-  rename(state, { place, name }) {
-    const other = keyOf(name) === run.junkLabel ? JUNK : findClass(state, name);
-    if (other === -1 || other === place) {
-      state.names[place] = name;
-      put(state, members(state, place), place);
-    } else {
-      put(state, [...members(state, place), ...members(state, other)], other);
-      delete state.names[place];
-    }
-  },
-  split(state, { place, rows, name }) {
-    put(state, members(state, place), place);
-    put(state, rows, classFor(state, name));
-  },
-};
-
-function play(actions) {
-  const state = initialState();
-  actions.forEach((action) => ACTIONS[action.kind](state, action));
-  return state;
-}
-
-function storedActions() {
-  try {
-    return JSON.parse(localStorage.getItem(STORAGE)) ?? [];
-  } catch {
-    return [];
-  }
-}
-
-const actions = storedActions();
-let state = play(actions);
-let isStored = true;
-
-function changed() {
-  try {
-    localStorage.setItem(STORAGE, JSON.stringify(actions));
-    isStored = true;
-  } catch {
-    isStored = false;
-  }
-  selected.clear();
-  draw();
-}
-
-function act(action) {
-  actions.push(action);
-  ACTIONS[action.kind](state, action);
-  changed();
-}
-
-function undo() {
-  actions.pop();
-  state = play(actions);
-  changed();
-}
-
-// Saving
-
-function cell(text) {
-  const safe = /^'*[=+\-@\t\r]/.test(text) ? `'${text}` : text; // or a spreadsheet would run it
-  return `"${safe.replaceAll('"', '""')}"`;
-}
-
-// A byte of a file's name that is not UTF-8 arrives as a lone surrogate, and has to leave as that byte.
-function asBytes(text) {
-  return text.split(/([\udc80-\udcff])/u).map((part, i) => (i % 2 ? Uint8Array.of(part.charCodeAt(0) - 0xdc00) : part));
-}
-
-function save() {
-  const nameOf = (place) => (place === JUNK ? run.junkLabel : state.names[place]);
-  const labels = new Map(run.junk.map((path) => [path, run.junkLabel]));
-  const earlier = new Set([...run.labelled, ...run.marked]);
-  for (let row = 0; row < COUNT; row++) {
-    const standIn = run.standIn[row];
-    if (state.touched[standIn] || earlier.has(row)) labels.set(pathOf(row), nameOf(state.place[standIn]));
-  }
-  const lines = [...labels].map(([path, name]) => `${cell(path)},${cell(name)}\r\n`);
-  const link = document.createElement("a");
-  link.href = URL.createObjectURL(new Blob(asBytes(`\ufeffpath,label\r\n${lines.join("")}`), { type: "text/csv" }));
-  link.download = "labels.csv";
-  link.click();
-}
-
-// Drawing
-
+const thumbnails = new Map([...document.querySelectorAll("figure[data-row]")].map((f) => [+f.dataset.row, f.firstChild.src]));
 const selected = new Set();
 const opened = new Map(); // how many of its photos a class shows, once it has been opened
-const thumbnails = new Map([...document.querySelectorAll("figure[data-row]")].map((f) => [+f.dataset.row, f.firstChild.src]));
 const drawn = new WeakMap(); // what each card shows, so that only those that change are drawn again
+let proposed = new Set(); // the photos that Split has selected, which their class shows first
 let lastClicked = null;
+let enlarged = null; // the rows that the enlarged view steps through, and its index among them
+
+const counted = (n, thing) => `${n.toLocaleString("en")} ${thing}${n === 1 ? "" : "s"}`;
+const rowOf = (element) => +element.dataset.row;
+
+// Drawing
 
 function make(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -178,88 +31,91 @@ function fileAddress(row) {
   return `file://${asBytes(path).map(encode).join("")}`;
 }
 
-function figure(row, withName) {
+function caption(row, withName) {
   const place = state.place[row];
-  const caption = state.fixed[row] ? "✓" : place === OUTLIER ? "?" : `${run.confidence[row]}%`;
+  if (place === OUTLIER) return `${nameOf(run.cluster[row]) ?? ""}?`;
+  const mark = state.labelled[row] ? "✓" : `${run.confidence[row]}%`;
+  return withName ? `${mark} ${nameOf(place)}` : mark;
+}
+
+function figure(row, withName) {
   const element = make("figure", { title: pathOf(row), tabIndex: -1, role: "checkbox", ariaChecked: selected.has(row) });
   element.dataset.row = row;
   const image = make("img", { loading: "lazy", decoding: "async", alt: run.file[row] });
   image.src = thumbnails.get(row) || run.previews[row] || fileAddress(row);
   element.append(image, make("button", { className: "enlarge", tabIndex: -1, ariaLabel: "Enlarge" }, "⤢"));
   if (frames[row] > 1) element.append(make("span", { className: "frames" }, `×${frames[row]}`));
-  element.append(make("figcaption", {}, withName ? `${caption} ${state.names[place] ?? run.junkLabel}` : caption));
+  element.append(make("figcaption", {}, caption(row, withName)));
   return element;
 }
 
 function strip(title, rows, withName = false) {
   if (!rows.length) return "";
   const figures = rows.map((row) => figure(row, withName));
-  figures[0].tabIndex = 0;
   return make("div", {}, title && make("h4", {}, title), make("div", { className: "strip" }, ...figures));
 }
 
 function button(label, onclick, disabled = false) {
-  return make("button", { onclick, disabled }, label);
-}
-
-// The selected photos of the class, or else the half that differs most.
-function splitClass(place) {
-  const rows = members(state, place);
-  const chosen = rows.filter((row) => selected.has(row));
-  const part = chosen.length ? chosen : rows.filter((row) => run.half[row] && run.cluster[row] === place);
-  const leaving = part.length && part.length < rows.length ? part : rows.slice(-1);
-  ask(`Name the ${leaving.length} of ${rows.length} photos that leave:`, `${state.names[place]} 2`, (name) =>
-    act({ kind: "split", place, rows: leaving, name }),
-  );
-}
-
-function classButtons(place, rows) {
-  const rename = (name) => act({ kind: "rename", place, name });
-  const close = state.names[hints.get(place)?.close] ?? "";
-  return [
-    button("Accept", () => act({ kind: "accept", place }), rows.every((row) => state.fixed[row])),
-    button("Rename…", () => ask("Accept these photos under the name:", state.names[place], rename)),
-    button("Merge…", () => ask("Accept these photos and those of another class, as that class:", close, rename)),
-    button("Split…", () => splitClass(place), rows.length < 2),
-  ];
+  return make("button", { onclick, disabled, tabIndex: -1 }, label);
 }
 
 function photoStrips(place, rows) {
-  const hint = hints.get(place);
+  const leaving = rows.filter((row) => proposed.has(row));
+  const others = rows.filter((row) => !proposed.has(row));
+  const first = strip("These would leave: check them, and press Split again", leaving);
   if (opened.has(place)) {
-    const doubtfulFirst = rows.toSorted((a, b) => state.fixed[a] - state.fixed[b] || run.confidence[a] - run.confidence[b]);
-    return [strip("Most doubtful first", doubtfulFirst.slice(0, opened.get(place)))];
+    others.sort((a, b) => state.labelled[a] - state.labelled[b] || run.confidence[a] - run.confidence[b]);
+    return [first, strip("Most doubtful first", others.slice(0, opened.get(place)))];
   }
-  const stayed = (row) => state.place[row] === place;
-  const [typical, doubtful] = [hint?.typical ?? [], hint?.doubtful ?? []].map((part) => part.filter(stayed));
-  const arrived = rows.filter((row) => place < 0 || run.cluster[row] !== place).slice(0, 24);
-  const labelled = typical.length || arrived.length ? [] : rows.filter((row) => !doubtful.includes(row)).slice(0, 6);
-  return [strip("Most typical", typical), strip("Most doubtful", doubtful), strip(hint ? "Moved here" : "", arrived), strip("", labelled)];
+
+  const isHere = (row) => state.place[row] === place && !proposed.has(row);
+  const typical = (hints.get(place)?.typical ?? []).filter(isHere);
+  const doubtful = (hints.get(place)?.doubtful ?? []).filter(isHere);
+  const rest = others.filter((row) => !typical.includes(row) && !doubtful.includes(row));
+  const arrived = rest.filter((row) => state.corrected[row] && guessFor(row) !== place);
+  arrived.sort((a, b) => state.corrected[b] - state.corrected[a]).splice(ARRIVALS);
+  const filling = typical.length ? [] : rest.filter((row) => !arrived.includes(row)).slice(0, place < 0 ? ARRIVALS : 6);
+  return [first, strip("Most typical", typical), strip("Most doubtful", doubtful), strip("Moved here", arrived), strip("", filling)];
+}
+
+function drawSummary(card, place, rows) {
+  const summary = card.querySelector("p");
+  summary.dataset.words ??= summary.textContent.split(" · ").slice(1).join(" · ");
+  const labelled = rows.filter((row) => state.labelled[row]).length;
+  let text = counted(rows.length, "photo");
+  if (place === OUTLIER) text += " that seem to belong to no class";
+  if (place >= 0 && labelled) text += `, ${labelled.toLocaleString("en")} labelled`;
+  summary.textContent = [text, summary.dataset.words].filter(Boolean).join(" · ");
+  if (place >= 0) card.querySelector("h3").textContent = nameOf(place) ?? "";
+}
+
+function drawHint(card, place, groups) {
+  const hint = card.querySelector(".hint");
+  if (!hint) return;
+  const { close, mixed } = hints.get(place);
+  const sentences = [];
+  if (groups.get(close)?.length && close >= 0) sentences.push(`Close to ${nameOf(close)}.`);
+  if (mixed) sentences.push("Looks mixed.");
+  hint.textContent = sentences.join(" ");
 }
 
 function drawCard(card, place, rows) {
-  const content = JSON.stringify([state.names[place], opened.get(place), rows, rows.map((row) => state.fixed[row])]);
+  const shown = rows.map((row) => [row, caption(row), proposed.has(row)]);
+  const content = JSON.stringify([nameOf(place), opened.get(place), shown]);
   if (drawn.get(card) === content) return;
   drawn.set(card, content);
   card.hidden = place !== OUTLIER && !rows.length;
-
-  const fixed = rows.filter((row) => state.fixed[row]).length;
-  const summary = card.querySelector("p");
-  summary.dataset.words ??= summary.textContent.split(" · ").slice(1).join(" · ");
-  const parts = [`${rows.length.toLocaleString("en")} photo${rows.length === 1 ? "" : "s"}`];
-  if (place === OUTLIER) parts[0] += " that seem to belong to no class";
-  if (place >= 0 && fixed) parts[0] += `, ${fixed.toLocaleString("en")} labelled`;
-  summary.textContent = [...parts, summary.dataset.words].filter(Boolean).join(" · ");
-  if (place >= 0) card.querySelector("h3").textContent = state.names[place] ?? "";
+  drawSummary(card, place, rows);
 
   const strips = make("div", { className: "strips" }, ...photoStrips(place, rows));
-  const showing = strips.querySelectorAll("figure").length;
   const show = (count) => () => {
     count ? opened.set(place, count) : opened.delete(place);
     draw();
   };
   const buttons = place >= 0 ? classButtons(place, rows) : [];
-  if (showing < rows.length) buttons.push(button(opened.has(place) ? "Show more" : "Show all", show((opened.get(place) ?? 0) + PAGE)));
+  if (strips.querySelectorAll("figure").length < rows.length) {
+    buttons.push(button(opened.has(place) ? "Show more" : "Show all", show((opened.get(place) ?? 0) + PAGE)));
+  }
   if (opened.has(place)) buttons.push(button("Show fewer", show(0)));
   card.querySelector(".actions")?.remove();
   card.querySelector(".strips").replaceWith(strips, make("div", { className: "actions" }, ...buttons));
@@ -274,21 +130,66 @@ function cardOf(place) {
   return byId(`c${place}`);
 }
 
-function drawSelection() {
-  for (const element of document.querySelectorAll("figure[aria-checked=true]")) {
-    element.ariaChecked = selected.has(+element.dataset.row);
+function drawHeadings(groups) {
+  const count = (kind) => document.querySelectorAll(`article.${kind}:not([hidden])`).length;
+  document.title = byId("title").textContent = `${count("new")} new and ${count("known")} known classes`;
+  byId("none-new").hidden = count("new") > 0;
+  const rows = [...groups.values()].flat();
+  const labelled = rows.filter((row) => state.labelled[row]).length;
+  byId("counts").textContent = `${counted(rows.length, "photo")}, ${labelled.toLocaleString("en")} labelled.`;
+}
+
+function drawMap() {
+  for (const point of document.querySelectorAll(".map a")) {
+    const place = state.place[run.standIn[rowOf(point)]];
+    const card = cardOf(place);
+    const colour = place < 0 ? "#888" : card.style.borderLeftColor || "currentColor";
+    point.setAttribute("href", `#${card.id}`);
+    point.querySelector("title").textContent = nameOf(place) ?? "outlier";
+    point.firstChild.setAttribute("stroke", colour);
+    point.firstChild.setAttribute("fill", card.className === "known" ? "transparent" : colour);
   }
-  const count = `${actions.length} correction${actions.length === 1 ? "" : "s"}`;
-  const warning = isStored ? "" : ". This browser cannot keep them: save before you leave";
-  byId("status").textContent = selected.size ? `${selected.size} selected` : count + warning;
-  byId("confirm").disabled = byId("move").disabled = byId("mark").disabled = !selected.size;
-  byId("undo").disabled = !actions.length;
-  byId("command").hidden = !run.command || !actions.length;
+}
+
+function drawBar() {
+  for (const element of document.querySelectorAll("figure[role]")) element.ariaChecked = selected.has(rowOf(element));
+  const warning = unstored.size ? ". This browser cannot keep them: save before you leave" : "";
+  byId("status").textContent = selected.size ? `${selected.size} selected` : counted(standing().length, "correction") + warning;
+  for (const id of ["confirm", "move", "mark", "unlabel"]) byId(id).disabled = !selected.size;
+  byId("undo").disabled = !standing().length;
+  byId("redo").disabled = !toRedo();
+  byId("command").hidden = !run.command;
+  byId("command").querySelector("code").textContent = run.command + (standing().length ? ` --labelled ${labelsFileName()}` : "");
+}
+
+function drawEnlarged() {
+  const row = enlarged.rows[enlarged.index];
+  const image = byId("large").querySelector("img");
+  image.onerror = () => {
+    image.onerror = null;
+    image.src = run.previews[row] || thumbnails.get(row) || "";
+  };
+  image.src = fileAddress(row);
+  byId("large-class").textContent = `${caption(row, true)} (${enlarged.index + 1} of ${enlarged.rows.length})`;
+  byId("large-path").textContent = pathOf(row);
+}
+
+// Tab reaches one photo of the page, and then the buttons of its class. The arrows reach the others.
+function makeTabStop(element) {
+  for (const stop of document.querySelectorAll("article [tabindex='0']")) stop.tabIndex = -1;
+  const card = element.closest("article");
+  const photo = element.matches("figure") ? element : card.querySelector("figure");
+  for (const stop of [photo, ...card.querySelectorAll(".actions button")]) {
+    if (stop) stop.tabIndex = 0;
+  }
 }
 
 function draw() {
   const focusedCard = document.activeElement.closest("article");
-  const position = [...(focusedCard?.querySelectorAll("figure, .actions button") ?? [])].indexOf(document.activeElement);
+  const cardsFromThere = [...document.querySelectorAll("article")];
+  cardsFromThere.splice(0, Math.max(0, cardsFromThere.indexOf(focusedCard)));
+  const stopsOf = (card) => [...card.querySelectorAll("figure, .actions button:enabled")];
+  const position = focusedCard ? stopsOf(focusedCard).indexOf(document.activeElement) : 0;
 
   const places = [...document.querySelectorAll("article.new, article.known")].map((card) => +card.id.slice(1));
   const groups = new Map([OUTLIER, JUNK, ...places].map((place) => [place, []]));
@@ -296,102 +197,216 @@ function draw() {
     if (!groups.has(state.place[row])) groups.set(state.place[row], []);
     if (frames[row]) groups.get(state.place[row]).push(row);
   }
-  groups.forEach((rows, place) => drawCard(cardOf(place), place, rows));
+  for (const [place, rows] of groups) {
+    drawCard(cardOf(place), place, rows);
+    drawHint(cardOf(place), place, groups);
+  }
   byId("suggested")?.querySelector(".strips").replaceChildren(strip("", run.labelNext, true));
-  drawSelection();
+  drawHeadings(groups);
+  drawMap();
+  drawBar();
+  if (enlarged) drawEnlarged();
 
   // The keyboard's place outlasts the drawing.
-  if (focusedCard && !focusedCard.contains(document.activeElement)) {
-    const stops = [...focusedCard.querySelectorAll("figure, .actions button")];
-    const near = stops.slice(0, Math.max(position, 0) + 1).findLast((stop) => !stop.disabled);
-    near?.focus({ preventScroll: true });
+  if (focusedCard && (focusedCard.hidden || !focusedCard.contains(document.activeElement))) {
+    const stops = stopsOf(cardsFromThere.find((card) => !card.hidden && stopsOf(card).length) ?? focusedCard);
+    stops.slice(0, Math.max(position, 0) + 1).at(-1)?.focus({ preventScroll: true });
   }
+  const first = document.querySelector("article:not([hidden]) figure");
+  if (first && !document.querySelector("article:not([hidden]) figure[tabindex='0']")) makeTabStop(first);
 }
 
-// Pointer and keyboard
+// Correcting
 
-function ask(question, suggestion, then) {
+// `work`, and then the page as it has left it.
+function changing(work) {
+  return (...values) => {
+    work(...values);
+    if (!enlarged) selected.clear();
+    proposed = new Set();
+    draw();
+  };
+}
+
+// `objection` gives the reason why a name will not do, or nothing.
+function ask(question, suggestion, then, objection = () => "") {
   const dialog = byId("ask");
   const input = dialog.querySelector("input");
+  const inUse = [...new Set(state.place)].filter((place) => place >= 0);
   dialog.querySelector("span").textContent = question;
-  byId("names").replaceChildren(...state.names.filter(Boolean).map((name) => make("option", { value: name })));
+  byId("names").replaceChildren(...inUse.map((place) => make("option", { value: nameOf(place) })));
+  byId("objection").textContent = "";
   input.value = suggestion;
   dialog.querySelector("form").onsubmit = (event) => {
     event.preventDefault();
+    const name = event.submitter.value ? clean(input.value) : "";
+    refresh();
+    byId("objection").textContent = name && objection(name);
+    if (byId("objection").textContent) return;
     dialog.close();
-    if (event.submitter.value && input.value.trim()) then(input.value.trim());
+    if (name) changing(then)(name);
   };
   dialog.showModal();
   input.select();
 }
 
-function enlarge(row) {
-  const image = byId("large").querySelector("img");
-  image.onerror = () => {
-    image.onerror = null;
-    image.src = run.previews[row] || thumbnails.get(row) || "";
+function rename(place, rows) {
+  const objection = (name) => ([undefined, place].includes(findClass(name)) ? "" : "Another class has that name. To join the two, use Merge.");
+  ask(`Label these ${counted(rows.length, "photo")} as:`, nameOf(place), (name) => correct({ rows, place, name }), objection);
+}
+
+function merge(place, rows) {
+  const close = hints.get(place)?.close;
+  const suggestion = close >= 0 && members(close).length ? nameOf(close) : "";
+  const objection = (name) => ([undefined, place].includes(findClass(name)) ? "No other class has that name." : "");
+  const question = `Label these ${counted(rows.length, "photo")} as another class:`;
+  ask(question, suggestion, (name) => moveTo(rows, name, { mergedFrom: place }), objection);
+}
+
+// What the last Merge brought in, or else the half that differs most: without its labelled photos, if that leaves any.
+function likelyToLeave(place, rows) {
+  const merged = new Set(state.merges.findLast((merge) => merge.into === place)?.rows);
+  const half = rows.filter((row) => run.half[row] && run.cluster[row] === place);
+  const choices = [rows.filter((row) => merged.has(row)), half.filter((row) => !state.labelled[row]), half];
+  return choices.find((part) => part.length && part.length < rows.length) ?? rows.slice(-1);
+}
+
+// The selected photos leave. With none selected it only selects some, for the person to check.
+function split(place, rows) {
+  const leaving = rows.filter((row) => selected.has(row));
+  if (leaving.length) {
+    ask(`Label the ${leaving.length} of ${rows.length} photos that leave as:`, `${nameOf(place)} 2`, (name) => moveTo(leaving, name));
+    return;
+  }
+  proposed = new Set(likelyToLeave(place, rows));
+  selected.clear();
+  proposed.forEach((row) => selected.add(row));
+  draw();
+}
+
+function classButtons(place, rows) {
+  const isAccepted = rows.every((row) => state.labelled[row]);
+  return [
+    button("Accept", changing(() => confirmRows(rows)), isAccepted),
+    button("Rename…", () => rename(place, rows)),
+    button("Merge…", () => merge(place, rows)),
+    button("Split…", () => split(place, rows), rows.length < 2),
+  ];
+}
+
+// On the enlarged photo, or else on the selected ones.
+function onPhotos(work) {
+  return () => {
+    const rows = enlarged ? [enlarged.rows[enlarged.index]] : [...selected];
+    if (rows.length) work(rows);
   };
-  image.src = fileAddress(row);
-  byId("large").querySelector("p").textContent = pathOf(row);
-  byId("large").showModal();
+}
+
+function save() {
+  refresh();
+  draw();
+  make("a", { href: URL.createObjectURL(labelsFile()), download: labelsFileName() }).click();
+}
+
+const COMMANDS = {
+  confirm: onPhotos(changing(confirmRows)),
+  move: onPhotos((rows) => ask("Move to this class, or to a new one:", "", (name) => moveTo(rows, name))),
+  mark: onPhotos(changing((rows) => correct({ rows, place: JUNK }))),
+  unlabel: onPhotos(changing((rows) => correct({ rows, place: null }))),
+  undo: changing(undo),
+  redo: changing(redo),
+  save,
+};
+const KEYS = { c: "confirm", m: "move", j: "mark", u: "unlabel", z: "undo", y: "redo", s: "save" };
+
+// Pointer and keyboard
+
+const visiblePhotos = () => [...document.querySelectorAll("article:not([hidden]) figure")];
+
+function enlarge(element) {
+  const photos = visiblePhotos();
+  enlarged = { rows: photos.map(rowOf), index: photos.indexOf(element) };
+  drawEnlarged();
+  if (!byId("large").open) byId("large").showModal();
+}
+
+function stepEnlarged(by) {
+  enlarged.index = Math.min(Math.max(enlarged.index + by, 0), enlarged.rows.length - 1);
+  drawEnlarged();
 }
 
 function toggle(element, asRange) {
   const card = [...element.closest("article").querySelectorAll("figure")];
-  const ends = [card.indexOf(element), asRange && card.includes(lastClicked) ? card.indexOf(lastClicked) : card.indexOf(element)];
-  const select = !selected.has(+element.dataset.row);
+  const ends = [card.indexOf(element), card.indexOf(asRange && card.includes(lastClicked) ? lastClicked : element)];
+  const select = !selected.has(rowOf(element));
   for (const other of card.slice(Math.min(...ends), Math.max(...ends) + 1)) {
-    select ? selected.add(+other.dataset.row) : selected.delete(+other.dataset.row);
-    other.ariaChecked = select;
+    select ? selected.add(rowOf(other)) : selected.delete(rowOf(other));
   }
   lastClicked = element;
-  drawSelection();
+  drawBar();
 }
 
-function step(element, key) {
-  const all = [...document.querySelectorAll("article:not([hidden]) figure")];
-  const here = all.indexOf(element);
-  if (key === "ArrowLeft" || key === "ArrowRight") return all[here + (key === "ArrowLeft" ? -1 : 1)];
-  const others = key === "ArrowDown" ? all.slice(here + 1) : all.slice(0, here).reverse();
-  const top = (other) => Math.round(other.getBoundingClientRect().top);
-  return others.find((other) => top(other) !== top(element));
+// The photo beside this one, or the nearest in the line above or below.
+function neighbour(element, key) {
+  const photos = visiblePhotos();
+  const here = photos.indexOf(element);
+  if (key === "ArrowLeft" || key === "ArrowRight") return photos[here + (key === "ArrowLeft" ? -1 : 1)];
+  const box = (photo) => photo.getBoundingClientRect();
+  const ahead = key === "ArrowDown" ? photos.slice(here + 1, here + 60) : photos.slice(0, here).reverse().slice(0, 60);
+  const elsewhere = ahead.filter((photo) => Math.abs(box(photo).top - box(element).top) > box(element).height / 2);
+  const line = elsewhere.filter((photo) => Math.abs(box(photo).top - box(elsewhere[0]).top) < box(element).height / 2);
+  const distance = (photo) => Math.abs(box(photo).left - box(element).left);
+  return line.sort((a, b) => distance(a) - distance(b))[0];
 }
 
-const onSelection = (kind, more) => () => selected.size && act({ kind, rows: [...selected], ...more });
-const markJunk = onSelection("move", { name: run.junkLabel });
-const move = () => selected.size && ask("Move to this class, or to a new one:", "", (name) => onSelection("move", { name })());
-const clear = () => {
-  selected.clear();
-  drawSelection();
-};
+function workFor(event) {
+  const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
+  const photo = event.target.closest("figure[role]");
+  if (key === "z" && event.shiftKey) return COMMANDS.redo;
+  if (event.altKey || ((event.ctrlKey || event.metaKey) && key !== "z" && key !== "y")) return null;
+  if (Object.hasOwn(KEYS, key)) return COMMANDS[KEYS[key]];
+  if (enlarged) return { ArrowLeft: () => stepEnlarged(-1), ArrowRight: () => stepEnlarged(1) }[key];
+  if (key === "Escape") return changing(() => {});
+  if (photo && key === " ") return () => toggle(photo, event.shiftKey);
+  if (photo && key === "Enter") return () => enlarge(photo);
+  if (photo && key.startsWith("Arrow")) return () => neighbour(photo, key)?.focus();
+  return null;
+}
 
+document.addEventListener("keydown", (event) => {
+  const work = byId("ask").open ? null : workFor(event);
+  if (!work) return;
+  event.preventDefault();
+  work();
+});
 document.addEventListener("click", (event) => {
-  const element = event.target.closest("figure[role]");
-  if (!element) return;
-  event.target.closest(".enlarge") ? enlarge(+element.dataset.row) : toggle(element, event.shiftKey);
+  const photo = event.target.closest("figure[role]");
+  if (photo) event.target.closest(".enlarge") ? enlarge(photo) : toggle(photo, event.shiftKey);
 });
 document.addEventListener("dblclick", (event) => {
-  const element = event.target.closest("figure[role]");
-  if (element) enlarge(+element.dataset.row);
+  const photo = event.target.closest("figure[role]");
+  if (photo) enlarge(photo);
 });
-document.addEventListener("keydown", (event) => {
-  const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
-  const withModifier = event.ctrlKey || event.metaKey || event.altKey;
-  if (document.querySelector("dialog[open]") || (withModifier && key !== "z")) return;
-  const element = event.target.closest("figure[role]");
-  const keys = { c: onSelection("confirm"), m: move, j: markJunk, z: undo, s: save, Escape: clear };
-  if (element) {
-    keys[" "] = () => toggle(element, event.shiftKey);
-    keys.Enter = () => enlarge(+element.dataset.row);
-    if (key.startsWith("Arrow")) keys[key] = () => step(element, key)?.focus();
-  }
-  if (Object.hasOwn(keys, key)) {
-    event.preventDefault();
-    keys[key]();
-  }
+document.addEventListener("focusin", ({ target }) => {
+  if (!target.closest("article")) return;
+  makeTabStop(target);
+  if (target.matches(":focus-visible")) target.scrollIntoView({ block: "nearest" });
+});
+byId("large").addEventListener("close", () => {
+  const last = enlarged.rows[enlarged.index];
+  enlarged = null;
+  visiblePhotos().find((photo) => rowOf(photo) === last)?.focus();
+});
+window.addEventListener("storage", () => {
+  refresh();
+  draw();
 });
 
-Object.entries({ confirm: onSelection("confirm"), move, mark: markJunk, undo, save }).forEach(([id, work]) => (byId(id).onclick = work));
-byId("command").querySelector("code").textContent = run.command;
+for (const [id, work] of Object.entries(COMMANDS)) byId(id).onclick = work;
+byId("before").onclick = () => stepEnlarged(-1);
+byId("after").onclick = () => stepEnlarged(1);
 byId("bar").hidden = byId("help").hidden = false;
+new ResizeObserver(() => {
+  document.documentElement.style.scrollPaddingBottom = `${byId("bar").offsetHeight + 16}px`; // so that it hides no focused photo
+}).observe(byId("bar"));
 draw();

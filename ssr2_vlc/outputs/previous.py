@@ -1,7 +1,8 @@
 """--previous: which of an earlier run's classes are still there, so that they keep their names and numbers."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,24 @@ from ssr2_vlc.system import UserError
 from .naming import distinct
 
 SHARE = 0.3  # of a class's photos, that must go somewhere for it to count as continued, merged or split
+ANCHORS = 3  # a class that began as a guess is held in place by this many photos, until it has as many labels
+
+
+def contents(folder: Path) -> dict[str, str]:
+    """The hash of the photo that a finished run knew at each path."""
+    result = read_json(folder / "results.json")
+    if result.get("knows_photos_by_path") or result["settings"]["dataset"]:
+        return {}
+    with _reading(folder), np.load(folder / "embeddings.npz") as stored:
+        return result.get("other_paths", {}) | dict(zip(stored["paths"].tolist(), stored["hashes"].tolist(), strict=True))
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, LookupError) as error:
+        raise UserError(f"--previous {folder} has a damaged or missing file ({error}): restore it") from error
 
 
 class Previous:
@@ -28,12 +47,15 @@ class Previous:
         self.split = split
         self.result = read_json(folder / "results.json")
         self.names: list[str] = self.result["names"]
-        try:
+        with _reading(folder):
             numbers, was_labelled = self._stored_classes(hashes)
-        except (OSError, ValueError, LookupError) as error:
-            raise UserError(f"--previous {folder} has a damaged or missing file ({error}): restore it") from error
         self.numbers = torch.tensor(numbers)  # (N,): each photo's class there, or -1 if it was not there
         self.was_labelled = torch.tensor(was_labelled)
+        first: dict[str, int] = {}  # a photo can have several rows, of which a labelled one comes first
+        self.is_first = torch.tensor([first.setdefault(content, row) == row for row, content in enumerate(hashes)])
+        self.rows = first
+        self.anchors = torch.zeros_like(self.is_first)
+        self.anchored: list[str] = []  # the classes that have some
 
     def _stored_classes(self, hashes: Sequence[str]) -> tuple[list[int], list[bool]]:
         """Photos are recognised by their content."""
@@ -44,6 +66,46 @@ class Previous:
             numbers = dict(zip(stored["hashes"].tolist(), stored["clusters"].tolist(), strict=True))
             labelled = set(stored["hashes"][stored["labelled"]].tolist())
         return [numbers.get(content, -1) for content in hashes], [content in labelled for content in hashes]
+
+    def _guess_called(self, name: str) -> int | None:
+        """The number of the class that the run only guessed at under this name. None if renaming has left that in doubt."""
+        namings = [self.names, *self.result.get("former_names", [])]
+        numbers = {number for names in namings for number, other in enumerate(names) if other.casefold() == name.casefold()}
+        if len(numbers) != 1:
+            return None
+        (number,) = numbers
+        was_guess = number in self.result["numbers"][self.result["n_old"] :] or self.names[number] in self.result.get(
+            "anchored", []
+        )
+        return number if was_guess else None
+
+    def with_anchors(self, labels: Tensor, junk: Tensor | None) -> Tensor:
+        """The labels to cluster with. One photo that was moved into a guessed class would otherwise define it alone, so the
+        class's most typical photos stand beside it. They are never written as labels.
+        """
+        if self.result.get("knows_photos_by_path") or junk is None:
+            return labels
+        labels, is_free = labels.clone(), (labels < 0) & self.is_first & ~junk
+        for label, name in enumerate(self.split.old_classes):
+            lacking, number = ANCHORS - int((labels == label).sum()), self._guess_called(name)
+            if lacking <= 0 or number is None:
+                continue
+            with np.load(self.folder / "embeddings.npz") as stored:
+                members = stored["clusters"] == number
+                z, hashes = stored["image"][members], stored["hashes"][members]
+            typical = dict.fromkeys(self.rows[content] for content in hashes[np.argsort(-z @ z.sum(0))] if content in self.rows)
+            rows = [row for row in typical if is_free[row]][:lacking]
+            labels[rows], self.anchors[rows] = label, True
+            self.anchored.append(name)
+        return labels
+
+    def as_guesses(self, clusters: Tensor, confidence: Tensor) -> Tensor:
+        """An anchor gets the usual confidence of its class's other guesses, and not a label's."""
+        confidence, is_guess = confidence.clone(), torch.from_numpy(self.split.labels < 0) & self.is_first & ~self.anchors
+        for row in self.anchors.nonzero()[:, 0]:
+            others = confidence[is_guess & (clusters == clusters[row])]
+            confidence[row] = others.median() if len(others) else 0.5
+        return confidence
 
     def staying(self, k: int | None) -> Tensor | None:
         """The clusters (N,) to stay in, -1 for added photos. None where labels have changed, or most photos are new."""
@@ -61,7 +123,7 @@ class Previous:
 
     def _overlaps(self, clusters: Tensor, k: int) -> np.ndarray:
         """How many photos (k, numbers) each cluster has from each earlier class."""
-        seen, width = self.numbers >= 0, len(self.names)
+        seen, width = (self.numbers >= 0) & self.is_first, len(self.names)
         return torch.bincount(clusters[seen] * width + self.numbers[seen], minlength=k * width).view(k, width).numpy()
 
     def _continued(self, overlaps: np.ndarray, names: Sequence[str]) -> dict[int, int]:
@@ -95,13 +157,13 @@ class Previous:
     def _changes(self, clusters: Tensor, overlaps: np.ndarray, numbers: list[int], names: list[str]) -> dict[str, Any]:
         large = overlaps > SHARE * overlaps.sum(0)
         is_fresh = np.array(numbers) >= len(self.names)
-        mostly_from = is_fresh[:, None] & (2 * overlaps > np.bincount(clusters, minlength=len(names))[:, None])
+        mostly_from = is_fresh[:, None] & (2 * overlaps > np.bincount(clusters[self.is_first], minlength=len(names))[:, None])
         gone = [number for number, name in enumerate(self.names) if name and number not in numbers]
-        moved = (self.numbers >= 0) & (self.numbers != torch.tensor(numbers)[clusters])
+        moved = self.is_first & (self.numbers >= 0) & (self.numbers != torch.tensor(numbers)[clusters])
         moves = Counter(zip(self.numbers[moved].tolist(), clusters[moved].tolist(), strict=True))
         return {
             "run": str(self.folder),
-            "added_photos": int((self.numbers < 0).sum()),
+            "added_photos": int((self.is_first & (self.numbers < 0)).sum()),
             "moved_photos": int(moved.sum()),
             "moves": [[self.names[number], names[c], count] for (number, c), count in moves.most_common(30)],
             "new": [names[c] for c in np.flatnonzero(is_fresh & ~mostly_from.any(1))],

@@ -8,7 +8,6 @@ import colorsys
 import hashlib
 import io
 import os
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,8 +41,9 @@ class Review(NamedTuple):
     label_next: Sequence[int] = ()
     marked: Sequence[int] = ()  # the rows that their owner has marked as junk
     junk: Sequence[str] = ()  # and the files of such photos that are in no row
-    conflicts: Sequence[tuple[str, str]] = ()  # paths and labels of photos that have several labels
-    command: Sequence[str] = ()  # the next run's
+    conflicts: Sequence[tuple[str, str, int]] = ()  # the path, label and row of each photo that has several labels
+    missing: Sequence[tuple[str, str]] = ()  # the path and label of each labelled photo that cannot be read
+    command: str = ""  # the next round's, but for its file of labels
 
 
 def thumbnail(source: Source, whole: int = 0) -> str:
@@ -154,25 +154,26 @@ def _previews(sources: Sequence[Source], rows: list[int], shown: set[int]) -> di
 
 def _for_script(split: Split, answers: Answers, halves: Tensor, cards: list[dict[str, Any]], review: Review) -> dict[str, Any]:
     """A list for each property, since a record for each of 100,000 photos would be slow to read."""
-    places = [os.path.split(os.path.abspath(str(source))) for source in split.sources]
+    places = [os.path.split(os.path.abspath(str(source))) for source in [*split.sources, *review.junk]]
     folders = {folder: number for number, folder in enumerate(dict.fromkeys(folder for folder, _ in places))}
+    junk_rows = list(range(len(split.sources), len(places)))  # for the page alone
     keys = ("id", "name", "new", "close", "mixed", "typical", "doubtful")
     return {
         "folders": [os.path.join(folder, "") for folder in folders],
         "folder": [folders[folder] for folder, _ in places],
         "file": [name for _, name in places],
-        "cluster": answers.clusters.tolist(),
+        "cluster": answers.clusters.tolist() + [-1] * len(junk_rows),
         "confidence": (100 * answers.confidence).round().int().tolist(),
         "labelled": (split.labels >= 0).nonzero()[0].tolist(),
         "outliers": answers.outliers.nonzero()[:, 0].tolist(),
-        "standIn": answers.stand_ins.tolist(),
+        "standIn": answers.stand_ins.tolist() + junk_rows,
         "half": halves.int().tolist(),
         "classes": [{key: card[key] for key in keys} for card in cards],
         "labelNext": list(review.label_next),
-        "marked": list(review.marked),
-        "junk": list(review.junk),
+        "marked": [*review.marked, *junk_rows],
+        "kept": [*review.conflicts, *((path, label, None) for path, label in review.missing)],
         "junkLabel": JUNK,
-        "command": shlex.join(review.command),
+        "command": review.command,
     }
 
 
@@ -207,13 +208,15 @@ def render(
     if all(isinstance(source, str) and os.path.isabs(source) for source in split.sources):  # a correction names a file
         run = _for_script(split, answers, halves, cards, review)
         run["previews"] = _previews(split.sources, stands.nonzero()[:, 0].tolist(), set(shown))
-        run["id"] = hashlib.sha256(repr((split.paths, run["cluster"], run["labelled"])).encode()).hexdigest()[:16]
+        run["id"] = hashlib.sha256(
+            repr((split.paths, split.old_classes, review.junk, run["cluster"], run["labelled"], run["marked"])).encode()
+        ).hexdigest()[:16]
 
     loose = (labels < 0).nonzero()[:, 0]
     mapped = loose[sample(len(loose), POINTS)]
-    points = zip(flatten(z[mapped].numpy()).tolist(), clusters[mapped].tolist(), strict=True)
+    points = zip(flatten(z[mapped].numpy()).tolist(), clusters[mapped].tolist(), mapped.tolist(), strict=True)
     folder = Path(__file__).parent
-    script = (folder / "page.js").read_text("utf-8")
+    script = "\n".join((folder / name).read_text("utf-8") for name in ("corrections.js", "page.js"))
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(folder), autoescape=True, trim_blocks=True)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return templates.get_template("page.html").render(
@@ -222,7 +225,9 @@ def render(
         images=images,
         outliers=outliers,
         review=review,
-        points=[{"x": x, "y": y, "id": c, "colour": colour(c), "new": c >= result["n_old"]} for (x, y), c in points],
+        points=[
+            {"x": x, "y": y, "id": c, "row": row, "colour": colour(c), "new": c >= result["n_old"]} for (x, y), c, row in points
+        ],
         curves=_curves(log),
         skipped=skipped[:LISTED],
         run=run,

@@ -1,5 +1,8 @@
 """The files that a finished run gives its user."""
 
+import os
+import re
+import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -10,15 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssr2_vlc import files
-from ssr2_vlc.config import default_folder, option
+from ssr2_vlc import files, source
 from ssr2_vlc.data import Split
 from ssr2_vlc.datasets import Sets
 from ssr2_vlc.discovery import Answers
 from ssr2_vlc.discovery.asking import label_next
 from ssr2_vlc.images import content_hash
 from ssr2_vlc.photos import Collection
-from ssr2_vlc.runs import FORMAT, Folder, cluster_names
+from ssr2_vlc.runs import FORMAT, Folder, cluster_names, read_json
 
 from . import Outcome, report, scoring
 from .naming import name_classes
@@ -71,27 +73,32 @@ def _settled(split: Split, outcome: Outcome, hashes: Sequence[str], collection: 
     original = torch.tensor([first.setdefault(content, row) for row, content in enumerate(hashes)])
     answers = Answers(*(column[original] for column in answers))
     is_labelled, is_junk = labels[original] >= 0, torch.tensor(collection.are_junk())
+    # A photo that was marked as junk is no frame of a burst that was not, and the other way round.
+    stand_ins = answers.stand_ins.where(is_junk == is_junk[answers.stand_ins], original)
     return answers._replace(
         confidence=answers.confidence.masked_fill(is_labelled, 1),
         outliers=(answers.outliers | is_junk) & ~is_labelled,
+        stand_ins=stand_ins,
     )
 
 
-def _next_command(folder: Folder) -> list[str]:
-    """The command that goes on from this run with a file of corrections."""
-    settings = folder.settings
-    script = "discover.py" if settings.script == "discover" else f"train_{settings.script}.py"
-    installed = Path(sys.argv[0]).stem in ("gcd-discover", "train-ssr2", "train-vlc")
-    command = [Path(sys.argv[0]).stem] if installed else ["python", script]
-    command += ["--labelled", "labels.csv", "--unlabelled", settings.unlabelled, "--previous", str(folder.path)]
-    command += ["--out", f"{folder.path}-next"] * (not folder.path.name.startswith(Path(default_folder(settings)).name))
-    flags = folder.config["changes"] | {"vocabulary": settings.vocabulary, "method": settings.method}
-    for name, value in flags.items():
-        if isinstance(value, bool):
-            command.append(option(name if value else f"no_{name}"))
-        elif name not in ("previous", "num_classes") and (name, value) not in (("vocabulary", ""), ("method", settings.script)):
-            command += [option(name), str(value)]
-    return command
+def shell_line(program: str, arguments: Sequence[str], windows: bool = os.name == "nt") -> str:
+    """PowerShell takes a line that starts with a quote for a string, so on Windows only the program's folders are quoted."""
+    if not windows:
+        return shlex.join([program, *arguments])
+
+    def quoted(text: str) -> str:
+        return text if re.fullmatch(r"[\w.:\\-]+", text) else f'"{text}"'
+
+    return " ".join(["\\".join(map(quoted, program.split("\\"))), *map(quoted, arguments)])
+
+
+def _next_command(folder: Folder) -> str:
+    """It works from any folder, and takes its other flags from this run."""
+    name = "discover" if folder.settings.script == "discover" else f"train_{folder.settings.script}"
+    is_installed = (source.ROOT / "__init__.py").exists()
+    script = ["-m", f"ssr2_vlc.{name}"] if is_installed else [str(source.ROOT / f"{name}.py")]
+    return shell_line(sys.executable, [*script, "--previous", str(folder.path)])
 
 
 def _review(folder: Folder, split: Split, z: Tensor, answers: Answers, collection: Collection | None) -> report.Review:
@@ -100,10 +107,15 @@ def _review(folder: Folder, split: Split, z: Tensor, answers: Answers, collectio
     suggested = label_next(z, answers.confidence, labels, is_open, SUGGESTED).tolist()
     if not collection:
         return report.Review(suggested)
-    marked = np.flatnonzero(collection.are_junk()).tolist()
-    in_rows = {collection.hashes[split.paths[row]] for row in marked}
-    junk = [path for path in collection.junk if collection.hashes[path] not in in_rows]
-    return report.Review(suggested, marked, junk, collection.conflicts, _next_command(folder))
+    row_of = {collection.hashes[path]: row for row, path in enumerate(split.paths)}
+    return report.Review(
+        suggested,
+        marked=np.flatnonzero(collection.are_junk()).tolist(),
+        junk=[path for path in collection.junk if collection.hashes[path] not in row_of],
+        conflicts=[(path, label, row_of[collection.hashes[path]]) for path, label in collection.conflicts],
+        missing=collection.missing,
+        command=_next_command(folder),
+    )
 
 
 def finish(
@@ -132,16 +144,23 @@ def finish(
     for example in result.get("examples", []):
         example["path"] = split.paths[example["row"]]
     answers = _settled(split, outcome, hashes, collection)
+    if collection:
+        result["other_paths"] = collection.other_paths
 
     # Names and numbers
     names, words = name_classes(outcome.vocabulary, answers.clusters, outcome.k, split.old_classes)
     numbers = list(range(outcome.k))
     if previous:
+        answers = answers._replace(confidence=previous.as_guesses(answers.clusters, answers.confidence))
+        result["anchored"] = previous.anchored
         keep_names = not result["vocabulary"] or previous.result["vocabulary"] in (None, result["vocabulary"])
         numbers, names, result["since"] = previous.carry_over(answers.clusters, names, keep_names)
     by_number = dict(zip(numbers, names, strict=True))
     most = max(max(numbers) + 1, len(previous.names) if previous else 0)
     result |= {"names": [by_number.get(number, "") for number in range(most)], "numbers": numbers}
+    if folder.finished:  # and is being renamed, after corrections may have been made under the names that it had
+        before = read_json(folder.path / "results.json")
+        result["former_names"] = [*before.get("former_names", []), before["names"]]
 
     # Tables
     predictions = folder.path / "predictions.csv"
@@ -156,7 +175,7 @@ def finish(
     if skipped:
         files.write_csv(folder.path / "skipped.csv", ("path", "reason"), skipped)
     if review.conflicts:
-        files.write_csv(folder.path / "conflicts.csv", ("path", "label"), review.conflicts)
+        files.write_csv(folder.path / "conflicts.csv", ("path", "label"), (conflict[:2] for conflict in review.conflicts))
 
     n_sets = 3 if settings.inductive else 1  # all three, or the pool
     about_scored = {"hashes": hashes, "clusters": np.array(numbers)[answers.clusters], "labelled": split.labels >= 0}

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from ssr2_vlc.images import DECODING, MAX_PIXELS, UNREAD_SUFFIXES, content_hash,
 from ssr2_vlc.rta import clean
 from ssr2_vlc.system import in_threads, say
 
-from .labels import JUNK, one_spelling, read_rows
+from .labels import JUNK, OUTLIERS, one_spelling, read_rows
 
 MARKER = ".gcd-export"  # of an exported folder: it holds hashes of the predictions that the folder was laid out from
 Skipped = list[tuple[str, str]]  # path and reason
@@ -92,6 +92,8 @@ class Collection(NamedTuple):
     listed: Split  # the same files with their labels as written
     junk: list[str]  # files that are labelled JUNK
     conflicts: list[tuple[str, str]]  # paths and labels of the photos that have several labels
+    missing: list[tuple[str, str]]  # and of the labelled photos that cannot be read
+    other_paths: dict[str, str]  # the hashes of labelled photos, by the paths that are in no row: former ones, for instance
 
     def are_junk(self) -> list[bool]:
         """For each row of the split."""
@@ -120,13 +122,28 @@ def _resolve(pairs: list[tuple[str, str]], loose: list[str], hashes: dict[str, s
     unsettled = {hashes[path]: path for path, _ in conflicts if hashes[path] not in is_loose}
     split = _split([(path, label) for path, label in agreed if label.casefold() != JUNK], [*loose, *unsettled.values()])
     junk = [path for path, label in agreed if label.casefold() == JUNK]
-    return Collection(split, skipped, hashes, _split(pairs, loose), junk, conflicts)
+    return Collection(split, skipped, hashes, _split(pairs, loose), junk, conflicts, [], {})
 
 
-def collect(labelled: Path, unlabelled: Path, cache_dir: Path, export: str = "", all_loose: bool = False) -> Collection:
+def _followed(paths: Sequence[str], hashes: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, str]:
+    """Where each of these photos is now. One that is no longer at its path is known by the content that was there `earlier`."""
+    by_content = {content: path for path, content in reversed(list(hashes.items()))}
+    gone = [path for path in paths if path in earlier and hashes.get(path) != earlier[path]]
+    return {path: path for path in paths} | {path: by_content[earlier[path]] for path in gone if earlier[path] in by_content}
+
+
+def collect(
+    labelled: Path,
+    unlabelled: Path,
+    cache_dir: Path,
+    export: str = "",
+    all_loose: bool = False,
+    earlier: Mapping[str, str] | None = None,
+) -> Collection:
     """If one folder lies inside the other, its images belong to the inner one alone. The export's are never read.
 
     With `all_loose`, a file below `unlabelled` that a CSV labels is listed among the loose ones too.
+    `earlier` has the hash of the photo that the previous run knew at each path.
     """
     if not labelled.exists():
         raise DataError(f"--labelled {labelled} does not exist: give a folder of class folders, or a CSV of path,label")
@@ -147,18 +164,36 @@ def collect(labelled: Path, unlabelled: Path, cache_dir: Path, export: str = "",
         pairs = list(labels.items())
     else:
         pairs = list({(path, label) for _, path, label in read_rows(labelled)})
-    pairs.sort(key=lambda pair: pair[::-1])
-    taken = set() if all_loose and not labelled.is_dir() else {_place(path) for path, _ in pairs}
-    loose = [path for path in listing(unlabelled, labelled, *exported) if _place(path) not in taken]
+    written = [(path, label) for path, label in pairs if label.casefold() != OUTLIERS]
+    inbox = listing(unlabelled, labelled, *exported)
+    hashes, bad = readable(list(dict.fromkeys([*sorted(path for path, _ in written), *inbox])), cache_dir)
 
-    hashes, bad = readable(list(dict.fromkeys([*(path for path, _ in pairs), *loose])), cache_dir)
-    collection = _resolve([pair for pair in pairs if pair[0] in hashes], [p for p in loose if p in hashes], hashes, skipped + bad)
+    earlier = {} if labelled.is_dir() else earlier or {}  # in class folders, a photo's path is its label
+    now_at = _followed([path for path, _ in written], hashes, earlier)
+    pairs = sorted({(now_at[path], label) for path, label in written}, key=lambda pair: pair[::-1])
+    taken = set() if all_loose and not labelled.is_dir() else {_place(path) for path, _ in pairs}
+    loose = [path for path in inbox if path in hashes and _place(path) not in taken]
+    bad = [(path, reason) for path, reason in bad if now_at.get(path, path) == path]
+    collection = _resolve([pair for pair in pairs if pair[0] in hashes], loose, hashes, skipped + bad)
+
+    in_rows = set(collection.split.paths)
+    known = {path: hashes.get(now) or earlier.get(path) for path, now in now_at.items() if path not in in_rows}
+    collection = collection._replace(
+        missing=[pair for pair in pairs if pair[0] not in hashes],
+        other_paths={path: content for path, content in known.items() if content},
+    )
     if not collection.split.old_classes:
         example = next((f" ({path}: {reason})" for path, reason in bad if path in dict(pairs)), "")
         raise DataError(
             f"--labelled {labelled} gives no readable image of a class{example}: it needs <class>/<photos>, or rows of path,label"
         )
     announce(collection.skipped)
+    if moved := sum(now != path for path, now in now_at.items()):
+        say(f"{moved:,} labelled photos have moved, and were found by their content")
+    if changed := sum(path in hashes and hashes[now] != earlier.get(path, hashes[now]) for path, now in now_at.items()):
+        say(f"{changed:,} labelled files have changed since the previous run, and keep their labels")
+    if collection.missing:
+        say(f"{len(collection.missing):,} labelled photos are missing or unreadable: their labels are kept")
     if collection.split.labels.min() >= 0:
         raise DataError(f"--unlabelled {unlabelled} holds no readable image that is not labelled already: add some")
     return collection

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ssr2_vlc import files
@@ -13,14 +13,16 @@ from ssr2_vlc.features.cache import digest
 from ssr2_vlc.images import content_hash
 from ssr2_vlc.rta import clean
 from ssr2_vlc.system import in_threads, say
+from ssr2_vlc.tables import read_table
 
 from . import MARKER
-from .labels import JUNK, read_labels
+from .labels import JUNK, OUTLIERS, read_labels
 
 
 def _free_name(name: str, suffix: str, taken: set[str]) -> str:
-    """One visible path component, unlike those `taken` even where the disk ignores case."""
-    name = re.sub(r"^[.\s]|^__MACOSX$|^@eaDir$|[/\\\x00-\x1f]|[.\s]$", "_", name)
+    """One visible path component that Windows allows too, unlike those `taken` even where the disk ignores case."""
+    name = re.sub(r"^[.\s]|^__MACOSX$|^@eaDir$|[/\\<>:\"|?*\x00-\x1f]|[.\s]$", "_", name)
+    name = re.sub(r"^(?=(CON|PRN|AUX|NUL|COM\d|LPT\d)(\.|$))", "_", name, flags=re.IGNORECASE)
     name = os.fsencode(name)[:200].decode(errors="ignore") or "_"
     candidates = (f"{name}{f' {n}' if n > 1 else ''}{suffix}" for n in range(1, len(taken) + 2))
     result = next(candidate for candidate in candidates if clean(candidate).casefold() not in taken)
@@ -75,7 +77,16 @@ def _lay_out(folder: Path, rows: list[tuple[str, str]], copy: bool) -> int:
     return len(classes)
 
 
-def export(folder: Path, split: Split, predictions: Path, copy: bool, junk: Iterable[str] = ()) -> None:
+def _outliers(predictions: Path, class_names: Sequence[str]) -> set[str]:
+    """The paths of the outliers whose name has not been corrected by hand."""
+    header, *rows = ([files.unescape(cell) for cell in cells] for _, cells in read_table(predictions, errors="surrogateescape"))
+    guesses = {(str(number), clean(name)) for number, name in enumerate(class_names)}
+    records = (dict(zip(header, cells, strict=False)) for cells in rows)
+    flagged = (record for record in records if record.get("outlier", "").lower() == "true")
+    return {record["path"] for record in flagged if (record.get("cluster"), clean(record.get("name", ""))) in guesses}
+
+
+def export(folder: Path, split: Split, predictions: Path, class_names: Sequence[str], copy: bool, junk: Iterable[str]) -> None:
     """A folder for each class, with the labelled photos too, so that it can be corrected and given as --labelled.
 
     Each photo is there once, by its label if it has one. A dataset keeps its duplicates.
@@ -96,7 +107,8 @@ def export(folder: Path, split: Split, predictions: Path, copy: bool, junk: Iter
     if unnamed > 0:
         say(f"{unnamed:,} photos have no name in {predictions}, and are left out of the export")
     rows += [(path, JUNK) for path in junk]
-    rows += names.items()
+    outliers = _outliers(predictions, class_names)
+    rows += [(path, OUTLIERS if path in outliers else name) for path, name in names.items()]
     if split.truth is None:
         hashes = in_threads(content_hash, [path for path, _ in rows], "reading images")
         first: dict[str, tuple[str, str]] = {}

@@ -18,6 +18,7 @@ from ssr2_vlc.tables import LOOKED_AT, Row, heading, read_table
 Key = TypeVar("Key")
 
 JUNK = "(junk)"  # as a label, or a class folder's name, it marks photos that belong to no class
+OUTLIERS = "(outliers)"  # an export's folder for the photos that fit no class: it is no label
 _SURE = ("label", "class")  # headings that settle which column is the label
 _LIKELY = ("name", "species", "category", "tag", "breed", "type", "kind")
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import both_scripts, paint, paint_classes, read_csv, refusal
+from helpers import both_scripts, edit, paint, paint_classes, read_csv, refusal
+from PIL import Image
 
 import predict
-from ssr2_vlc import data, images
+from ssr2_vlc import config, data, images
 from ssr2_vlc import eval as tables
 from ssr2_vlc.outputs import writing
 
@@ -163,3 +164,34 @@ def test_bad_flags_name_their_cure(train, home, weights, tmp_path, capsys):
     with pytest.raises(SystemExit):
         train.discover(*home, "--previous", tmp_path)
     assert "is not a finished run" in capsys.readouterr().err
+
+
+def test_an_export_keeps_outliers_out_of_the_classes_and_takes_names_that_windows_allows(train, home, tmp_path):
+    Image.new("RGB", (40, 40), (5, 5, 5)).save(home[1] / "night.png")
+    (home[0] / "class0").rename(home[0] / 'a<b>:"c"|d?*')
+    (home[0] / "class1").rename(home[0] / "aux")
+    first = train.discover(*home, "--export", tmp_path / "one")
+    flagged = [row for row in first.predictions if row["outlier"] == "true"]
+    assert (tmp_path / "one/(outliers)/night.png").exists() and len(list(tmp_path.glob("one/(outliers)/*"))) == len(flagged)
+    assert {"a_b___c__d__", "_aux"} < {folder.name for folder in (tmp_path / "one").iterdir()}
+    assert train.discover(tmp_path / "one", home[1]).results["n_labelled"] == 53 - len(flagged)
+
+    guess = next(row for row in flagged if row["path"].endswith("night.png"))
+    edit(first.folder / "predictions.csv", f"night.png,{guess['cluster']},", f"night.png,{guess['cluster']},night,", count=1)
+    edit(first.folder / "predictions.csv", f",night,{guess['name']},", ",night,")
+    train.discover(*home, "--export", tmp_path / "two", out=first.folder)
+    assert (tmp_path / "two/night/night.png").exists()
+
+
+def test_a_round_takes_the_previous_one_s_flags_unless_it_is_given_others(train, home, tmp_path, capsys):
+    first = train.discover(*home, "--seed", 4, "--num-classes", 5)
+    again = config.parse("discover", ["--previous", str(first.folder)])
+    assert (again.labelled, again.unlabelled) == tuple(map(str, home)) and again.cache_dir == str(tmp_path / "cache")
+    assert (again.seed, again.device, again.num_classes, again.out) == (4, "cpu", "auto", str(tmp_path / "discover-inbox-seed4"))
+    assert (again.encoders, again.vocabulary) == (first.results["settings"]["encoders"], str(train.weights / "tags.csv"))
+    other = config.parse("discover", ["--previous", str(first.folder), "--seed", "0", "--encoders", "best"])
+    assert (other.seed, other.encoders) == (0, "best")
+    assert config.parse("vlc", ["--previous", str(first.folder)]).retriever == "backbone"
+    with pytest.raises(SystemExit):
+        config.parse("discover", ["--previous", str(first.folder), "--labelled", "labels-never0saved.csv"])
+    assert "press Save" in capsys.readouterr().err

@@ -1,12 +1,13 @@
 """Names, curves and scores."""
 
+import pytest
 import torch
 from helpers import blobs
 from sklearn.neighbors import kneighbors_graph
 
 from ssr2_vlc import experiment
 from ssr2_vlc.features.retrieval import Vocabulary
-from ssr2_vlc.outputs import scoring
+from ssr2_vlc.outputs import scoring, writing
 from ssr2_vlc.outputs.naming import name_classes
 
 
@@ -43,3 +44,14 @@ def test_predictions_on_labelled_images_are_not_scored(train, monkeypatch):
 
     monkeypatch.setattr(experiment.Run, "finish", spoil)
     assert train("ssr2", small=True).results["all"] == honest["all"]
+
+
+@pytest.mark.parametrize(
+    ("windows", "program", "expected"),
+    [
+        (False, "/my env/python", "'/my env/python' --previous 'C:\\a&b c'"),
+        (True, "C:\\Program Files\\Python\\python.exe", 'C:\\"Program Files"\\Python\\python.exe --previous "C:\\a&b c"'),
+    ],
+)
+def test_a_command_is_quoted_for_its_system_s_shells(windows, program, expected):
+    assert writing.shell_line(program, ["--previous", "C:\\a&b c"], windows) == expected

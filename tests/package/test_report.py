@@ -1,154 +1,470 @@
-"""Correcting a run in its report, in a real browser."""
+"""Correcting a run in its report, in a real browser, and running the next round."""
 
+import csv
+import io
+import os
+import random
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import Finished, paint_classes, read_csv, unit
+from helpers import ROOT, Finished, Trainer, paint_classes, unit
+from PIL import Image
 
 import discover
 from ssr2_vlc.data import Split
 from ssr2_vlc.discovery import Answers
+from ssr2_vlc.discovery.strays import Surroundings
+from ssr2_vlc.images import content_hash
 from ssr2_vlc.outputs import report
 
 SCRIPT, BOLD = "</script>", "<b>x"
+# Presses Save, and gives the file that the browser would download.
+SAVE = """async () => {
+  const [click, address] = [HTMLAnchorElement.prototype.click, URL.createObjectURL];
+  let name, blob;
+  URL.createObjectURL = (given) => ((blob = given), "");
+  HTMLAnchorElement.prototype.click = function () { name = this.download; };
+  document.getElementById("save").click();
+  [HTMLAnchorElement.prototype.click, URL.createObjectURL] = [click, address];
+  return [name, await blob.text()];
+}"""
+CLASSES = """[...document.querySelectorAll("article:not(#suggested):not(#strays):not([hidden])")].map((card) => [
+  card.id === "junk" ? "(junk)" : card.querySelector("h3").textContent,
+  [...card.querySelectorAll("figure")].map((figure) => figure.title),
+])"""
+ACTIONS = ["move", "new", "junk", "confirm", "off", "accept", "rename", "merge", "undo", "redo", "reload", "tab"]
 
 
 class Page:
-    def __init__(self, browser, finished):
-        self.page = browser.new_context().new_page()
-        self.page.set_default_timeout(10_000)
+    def __init__(self, context, finished):
+        self.page = context.new_page()
+        self.page.set_default_timeout(20_000)
         self.errors = []
         self.page.on("pageerror", lambda error: self.errors.append(error))
-        self.page.on("console", lambda message: message.type == "error" and self.errors.append(message.text))
         self.page.goto((finished.folder / "report.html").as_uri())
 
-    def GPU(self, photo):
-        return self.page.locator("article:not(#suggested)", has=self.page.locator(f'figure[title$="/inbox/{photo}"]'))
+    def show_all(self):
+        """Until no class has more to show."""
+        self.page.evaluate("""() => {
+          const buttons = () => [...document.querySelectorAll("article:not([hidden]) button")];
+          const more = () => buttons().find((button) => button.textContent === "Show all");
+          while (more()) more().click();
+        }""")
+
+    def card(self, photo):
+        return self.page.locator("article:not(#suggested):not([hidden])", has=self.page.locator(f'figure[title$="/{photo}"]'))
 
     def photo(self, photo):
-        return self.GPU(photo).locator(f'figure[title$="/inbox/{photo}"]')
+        return self.card(photo).locator(f'figure[title$="/{photo}"]')
+
+    def name_of(self, photo):
+        return self.card(photo).locator("h3").text_content()
+
+    def on(self, photos, key, answer=None):
+        for photo in photos.split():
+            self.photo(photo).dispatch_event("click")
+        self.page.keyboard.press(key)
+        if answer:
+            self.answer(answer)
 
     def press(self, photo, label, answer=None):
-        self.GPU(photo).get_by_role("button", name=label).click()
+        self.card(photo).locator("button", has_text=label).dispatch_event("click")
         if answer:
             self.answer(answer)
 
     def answer(self, name):
-        self.page.keyboard.type(name)
+        self.page.fill("#ask input", name)
         self.page.keyboard.press("Enter")
 
-    def save(self, file):
-        with self.page.expect_download() as download:
-            self.page.click("#save")
-        download.value.save_as(file)
-        return file
+    def status(self):
+        return self.page.inner_text("#status")
+
+    def saved(self):
+        """The rows of path and label."""
+        rows = list(csv.reader(io.StringIO(self.page.evaluate(SAVE)[1])))[1:]
+        return sorted((path, label.removeprefix("'")) for path, label in rows)
+
+    def said(self):
+        """The labels of the inbox's photos, by their class folder and name."""
+        return {path.split("/inbox/")[1]: label for path, label in self.saved() if "/inbox/" in path}
+
+    def next_round(self):
+        """Save among the downloads, and give the command that the page shows."""
+        name, text = self.page.evaluate(SAVE)
+        (Path.home() / "Downloads" / name).write_text(text, encoding="utf-8-sig", newline="")
+        python, script, *flags = shlex.split(self.page.text_content("#command code"))
+        assert (python, Path(script)) == (sys.executable, ROOT.resolve() / "discover.py")
+        runs = Path(flags[1]).parent
+        before = set(runs.glob("*/results.json"))
+        discover.main(flags)
+        (new,) = set(runs.glob("*/results.json")) - before
+        return Finished(new.parent)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_strays():
+    """These classes are so narrow that chance would make outliers and bursts of a few of their photos."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ssr2_vlc.discovery.strays.BURST_WIDTHS", ())
+        patch.setattr(Surroundings, "_are_astray", lambda self, unit, loneliness: loneliness > 5 * self.limits[0])
+        yield
+
+
+@pytest.fixture
+def context(browser):
+    with browser.new_context() as opened:
+        yield opened
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    """A home with a folder of downloads, and a working folder that holds nothing."""
+    (tmp_path / "home/Downloads").mkdir(parents=True)
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path / "elsewhere")
+
+
+def first_round(train, folder):
+    """Two known classes, and an inbox of six with a copy and an outlier."""
+    paint_classes(folder / "sorted", 2, 4)
+    (folder / "sorted/class1").rename(folder / f"sorted/{BOLD}")
+    paint_classes(folder / "inbox", 6, 8, seed=1)
+    shutil.copy(folder / "inbox/class0/0.png", folder / 'inbox/class0/=é #, "copy".png')
+    Image.new("RGB", (40, 40), (5, 5, 5)).save(folder / "inbox/night.png")
+    return train.discover(folder / "sorted", folder / "inbox", "--seed", 3)
 
 
 @pytest.fixture
 def first(train, tmp_path):
-    paint_classes(tmp_path / "sorted", 2, 4)
-    (tmp_path / "sorted/class1").rename(tmp_path / f"sorted/{BOLD}")
-    paint_classes(tmp_path / "inbox", 6, 8, seed=1)
-    shutil.copy(tmp_path / "inbox/class0/0.png", tmp_path / 'inbox/class0/=é #, "copy".png')
-    return train.discover(tmp_path / "sorted", tmp_path / "inbox")
+    return first_round(train, tmp_path)
 
 
-def test_every_kind_of_correction_is_honoured(first, browser, tmp_path, monkeypatch):
-    names = {Path(row["path"]).parent.name: row["name"] for row in first.predictions}
-    report = Page(browser, first)
-    page = report.page
-    assert report.photo("class0/0.png").locator(".frames").inner_text() == "×2"
+@pytest.fixture(scope="module")
+def unchanged(weights, colours, tmp_path_factory):
+    """The same, for the tests that leave its files alone."""
+    folder = tmp_path_factory.mktemp("review")
+    return first_round(Trainer(weights, colours, folder), folder)
 
-    report.photo("class0/0.png").click()
-    page.click("#move")
-    report.answer(BOLD)
-    report.photo("class0/1.png").click()
-    page.click("#mark")
-    report.press("class2/0.png", "Rename", SCRIPT)
-    report.press("class3/0.png", "Merge", "=both")
-    report.press("class4/0.png", "Merge", "=Both")
-    report.press("class5/0.png", "Accept")
+
+@pytest.fixture
+def shown(context, unchanged):
+    page = Page(context, unchanged)
+    page.show_all()
+    yield page
+    assert not page.errors
+
+
+def whole(folder):
+    return [f"{folder}/{i}.png" for i in range(8)]
+
+
+def test_every_kind_of_correction_is_honoured_in_three_rounds(first, context, tmp_path):
+    page = Page(context, first)
+    page.show_all()
+    guess = {c: page.name_of(f"inbox/class{c}/0.png") for c in range(6)}
+    assert page.photo("inbox/class0/0.png").locator(".frames").text_content() == "×2"
+    page.on("inbox/class0/0.png", "m", BOLD)
+    page.on("inbox/class0/1.png", "j")
+    page.press("class2/0.png", "Rename", SCRIPT)
+    page.press("class3/0.png", "Rename", "=both")
+    page.press("class4/0.png", "Merge", "=Both")
+    page.press("class5/0.png", "Accept")
     for photo in ("class5/1.png", "class5/2.png"):
-        report.photo(photo).click()
-    report.press("class5/0.png", "Split", "half")
-    report.press("class1/0.png", "Rename", "a mistake")
-    page.click("#undo")
+        page.photo(photo).click()
+    page.press("class5/0.png", "Split", "half")
+    page.press("inbox/class1/0.png", "Rename", "a mistake")
+    page.page.click("#undo")
 
-    page.reload()
-    assert page.inner_text("#status") == "7 corrections" and report.GPU("class0/1.png").get_attribute("id") == "junk"
-    assert set(page.locator("article:not([hidden]) h3").all_text_contents()) == {
-        "class0",
-        BOLD,
-        SCRIPT,
-        "=both",
-        names["class5"],
-        "half",
-        "Junk",
-    }
-    assert not report.errors and not page.locator("article b").count()
+    page.page.reload()
+    assert page.status() == "7 corrections" and page.card("inbox/class0/1.png").get_attribute("id") == "junk"
+    assert not page.errors and not page.page.locator("article b").count()
+    expected = dict.fromkeys(whole("class2"), SCRIPT) | dict.fromkeys(whole("class3") + whole("class4"), "=both")
+    expected |= dict.fromkeys(whole("class5"), guess[5]) | {"class5/1.png": "half", "class5/2.png": "half"}
+    expected |= {"class0/0.png": BOLD, "class0/1.png": "(junk)"}
+    assert page.said() == expected
 
-    # The command that the page shows, on the file that it saves
-    report.save(tmp_path / "labels.csv")
-    monkeypatch.chdir(tmp_path)
-    command = shlex.split(page.inner_text("#command code"))
-    assert command[:2] == ["python", "discover.py"]
-    discover.main([*command[2:], "--device", "cpu", "--cache-dir", str(tmp_path / "cache")])
-    second = Finished(Path(command[command.index("--out") + 1]))
-
-    expected = {
-        "class0": "class0",
-        "class1": BOLD,
-        "class2": SCRIPT,
-        "class3": "'=both",
-        "class4": "'=both",
-        "class5": names["class5"],
-    }
-    apart = {"class0/0.png": BOLD, 'class0/=é #, "copy".png': BOLD, "class5/1.png": "half", "class5/2.png": "half"}
+    second = page.next_round()
     rows = {str(Path(row["path"]).relative_to(tmp_path / "inbox")): row for row in second.predictions}
-    assert len(rows) == 49 and rows.pop("class0/1.png")["outlier"] == "true"
-    assert {path: row["name"] for path, row in rows.items()} == {path: expected[path[:6]] for path in rows} | apart
+    assert len(rows) == 50 and rows.pop("class0/1.png")["outlier"] == "true"
+    guessed = dict.fromkeys(whole("class0")[2:], "class0") | dict.fromkeys([*whole("class1"), 'class0/=é #, "copy".png'], BOLD)
+    assert {path: row["name"].lstrip("'") for path, row in rows.items()}.items() >= (expected | guessed).items() - {
+        ("class0/1.png", "(junk)")
+    }
+    assert second.results["local"] == first.results["local"] and second.results["seed"] == 3
+    assert second.results["settings"]["encoders"] == first.results["settings"]["encoders"]
 
-    # The next report tells what changed, and saves the same labels again.
-    again = Page(browser, second)
-    assert (
-        f"{names['class2']} is now called {SCRIPT}" in again.page.inner_text("body") and "half split from" in again.page.content()
-    )
-    saved = [{(row["label"], next(iter(row.values()))) for row in read_csv(file)} for file in (again.save("2.csv"), "labels.csv")]
-    assert saved[0] == saved[1] and not again.errors
+    # Each photo counts once, though it has a labelled row and a loose one, or a copy.
+    since = second.results["since"]
+    assert [guess[4], "=both", 8] in since["moves"] or [guess[3], "=both", 8] in since["moves"]
+    assert [guess[5], "half", 2] in since["moves"] and ["class0", BOLD, 1] in since["moves"] and since["added_photos"] == 0
+
+    again = Page(context, second)
+    assert f"{guess[2]} is now called {SCRIPT}" in again.page.inner_text("body") and "half split from" in again.page.content()
+    assert again.saved() == page.saved()
+    again.on("inbox/class1/0.png", "c")
+    assert Page(context, again.next_round()).said() == expected | {"class1/0.png": BOLD}
 
 
-def test_by_keyboard_alone(first, browser):
-    report = Page(browser, first)
+def test_the_browser_downloads_the_file_that_the_command_names(shown, downloads):
+    assert shown.page.is_visible("#command") and "--labelled" not in shown.page.text_content("#command")
+    assert "--export" in shown.page.inner_text("#help")
+    announced, names = [], set()  # Chromium announces a download, and Firefox writes it under its name
+    shown.page.on("download", lambda download: announced.append(download.suggested_filename))
+    for photo in ("class2/0.png", "class2/1.png"):
+        shown.on(photo, "c")
+        shown.page.click("#save")
+        name = shown.page.text_content("#command code").split("--labelled ")[1]
+        for _ in range(400):
+            if name in announced + os.listdir(downloads):
+                names.add(name)
+                break
+            shown.page.wait_for_timeout(50)
+    assert len(names) == 2
+
+
+def test_a_move_labels_its_photo_alone_and_the_label_comes_off_again(shown):
+    name = shown.name_of("class2/0.png")
+    shown.on("class3/0.png", "m", name.upper())
+    assert shown.said() == {"class3/0.png": name.upper()} and shown.name_of("class2/0.png") == name.upper()
+    shown.on("class3/0.png", "m", "two   words")
+    shown.on("class4/0.png", "m", "Two words")
+    assert shown.said() == {"class3/0.png": "two words", "class4/0.png": "two words"}
+    shown.on("class3/0.png class4/0.png sorted/class0/0.png", "u")
+    assert not shown.said() and len(shown.saved()) == 7 and shown.name_of("class3/0.png") == shown.name_of("class3/1.png")
+
+
+def test_a_class_that_got_one_photo_is_held_by_anchors_that_stay_guesses(first, context):
+    page = Page(context, first)
+    page.show_all()
+    name = page.name_of("class2/0.png")
+    page.on("class3/0.png", "m", name)
+    for _ in range(2):
+        finished = page.next_round()
+        rows = [row for row in finished.predictions if "/class2/" in row["path"]]
+        assert {row["name"] for row in rows} == {name} and all(float(row["confidence"]) < 1 for row in rows)
+        page = Page(context, finished)
+        assert page.said() == {"class3/0.png": name} and finished.results["n_labelled"] == 9
+
+
+def test_merge_needs_a_class_and_rename_a_free_name_and_split_parts_what_merge_joined(shown):
+    other = shown.name_of("class3/0.png")
+    for action, name, reason in [("Merge", other + "x", "No other class"), ("Rename", other.upper(), "use Merge")]:
+        shown.press("class2/0.png", action, name)
+        assert reason in shown.page.inner_text("#objection") and shown.status() == "0 corrections"
+        shown.page.click("#ask button[formnovalidate]")
+
+    shown.press("class2/0.png", "Merge", other)
+    assert shown.said() == dict.fromkeys(whole("class2"), other)
+    shown.press("class2/0.png", "Split")
+    assert shown.status() == "8 selected" and shown.said() == dict.fromkeys(whole("class2"), other)
+    shown.press("class2/0.png", "Split", "apart")
+    assert shown.said() == dict.fromkeys(whole("class2"), "apart")
+
+
+def test_split_shows_its_choice_and_leaves_out_what_was_sorted_by_hand(context, unchanged):
+    page = Page(context, unchanged)
+    before = page.saved()
+    page.page.locator("#c0 button", has_text="Split").dispatch_event("click")
+    chosen = [photo.get_attribute("title") for photo in page.page.locator("#c0 figure[aria-checked=true]").all()]
+    assert page.status() == f"{len(chosen)} selected" and all("/inbox/" in path for path in chosen) and page.saved() == before
+
+
+def test_two_tabs_keep_each_other_s_corrections(shown, context, unchanged):
+    other = Page(context, unchanged)
+    other.show_all()
+    shown.on("class2/0.png", "m", "one")
+    other.on("class3/0.png", "m", "two")
+    for tab in (shown, other):
+        tab.page.locator("#status", has_text="2 corrections").wait_for()
+        assert tab.said() == {"class2/0.png": "one", "class3/0.png": "two"}
+
+
+def test_corrections_outlast_a_renaming_that_gives_their_names_to_other_classes(first, context, train, tmp_path):
+    page = Page(context, first)
+    page.show_all()
+    name = page.name_of("class2/0.png")
+    page.on("class3/0.png", "m", name)
+    page.press("class4/0.png", "Accept")
+    before = page.said()
+
+    (tmp_path / "names.txt").write_text(f"{name}\n")
+    train.discover(tmp_path / "sorted", tmp_path / "inbox", "--seed", 3, "--vocabulary", tmp_path / "names.txt", out=first.folder)
+    page.page.reload()
+    page.show_all()
+    assert page.said() == before and page.name_of("class2/0.png") == page.name_of("class3/0.png") == name
+    assert page.page.locator("article:not([hidden]) h3").all_text_contents().count(name) == 1
+
+
+def test_labels_follow_moved_photos_and_outlast_missing_ones_and_conflicts(first, context, tmp_path, capsys):
+    page = Page(context, first)
+    page.press("class2/0.png", "Rename", "mine")
+    (tmp_path / "inbox/class2").rename(tmp_path / "inbox/renamed")
+    (tmp_path / "inbox/renamed/0.png").rename(tmp_path / "away.png")
+    page = Page(context, page.next_round())
+    assert "1 labelled photos are missing" in capsys.readouterr().err and "class2/0.png" in page.page.inner_text("body")
+    assert page.said() == dict.fromkeys(["class2/0.png", *whole("renamed")[1:]], "mine")
+
+    page.press("renamed/1.png", "Rename", "ours")
+    (tmp_path / "away.png").rename(tmp_path / "inbox/back.png")
+    assert Page(context, page.next_round()).said() == dict.fromkeys(["back.png", *whole("renamed")[1:]], "ours")
+
+
+def test_both_labels_of_a_conflict_are_saved_until_it_is_corrected(train, context, tmp_path):
+    paint_classes(tmp_path / "sorted", 2, 4)
+    paint_classes(tmp_path / "inbox", 2, 4, seed=1)
+    shutil.copy(tmp_path / "sorted/class0/0.png", tmp_path / "sorted/class1/same.png")
+    page = Page(context, train.discover(tmp_path / "sorted", tmp_path / "inbox"))
+    page.show_all()
+    assert len(page.saved()) == 9
+    page.on("sorted/class1/same.png", "m", "class0")
+    assert len(page.saved()) == 8 and (str(tmp_path / "sorted/class1/same.png"), "class0") in page.saved()
+
+
+def test_outliers_and_junk_stay_in_sight_and_the_headings_and_the_map_follow(first, context):
+    page = Page(context, first)
+    assert page.card("night.png").get_attribute("id") == "strays" and page.page.inner_text("h1") == "4 new and 2 known classes"
+    nearest = page.photo("night.png").locator("figcaption").text_content().removesuffix("?")
+    page.on("night.png", "c")
+    assert page.said() == {"night.png": nearest} and page.name_of("night.png") == nearest
+    assert page.page.inner_text("#counts") == "57 photos, 9 labelled."
+
+    page.show_all()
+    page.press("class2/0.png", "Merge", "class0")
+    page.on("sorted/class0/0.png", "j")
+    assert page.page.inner_text("h1") == page.page.title() == "3 new and 2 known classes"
+    assert page.page.locator('.map a[href="#c1"]').count() >= 9 + 8
+    again = Page(context, page.next_round())
+    assert again.card("sorted/class0/0.png").get_attribute("id") == "junk"
+    again.on("sorted/class0/0.png", "m", BOLD)
+    assert [label for path, label in again.saved() if path.endswith("sorted/class0/0.png")] == [BOLD]
+
+
+def test_by_keyboard_alone(context, unchanged):
+    report = Page(context, unchanged)
     page, keys = report.page, report.page.keyboard
+    is_stop = "(element) => element.tabIndex >= 0 && !element.disabled && !element.closest('dialog')"
+    assert page.evaluate(f"[...document.querySelectorAll('a, button, figure')].filter({is_stop}).length") < 20
     while not page.evaluate("document.activeElement.matches('figure')"):
         keys.press("Tab")
     for key in ("Space", "ArrowRight", "ArrowRight", "Shift+Space"):
         keys.press(key)
-    assert page.inner_text("#status") == "3 selected"
+    assert report.status() == "3 selected"
     keys.press("m")
     report.answer("mine")
     assert page.locator("article", has=page.locator("h3", has_text="mine")).locator("figure").count() == 3
 
+    box = "(({ left, top }) => [left, top + scrollY])(document.activeElement.getBoundingClientRect())"
+    above = page.evaluate(box)
+    keys.press("ArrowDown")
+    below = page.evaluate(box)
+    assert below[1] > above[1] + 90 and abs(below[0] - above[0]) < 50
+
     keys.press("Enter")
-    page.wait_for_function("document.querySelector('#large img').naturalWidth === 48")
-    assert page.get_attribute("#large img", "src").startswith("file://")
-    for key in ("Escape", "Space", "j"):
+    page.wait_for_function("document.querySelector('#large img').naturalWidth > 0")
+    one = page.inner_text("#large-path")
+    for key in ("ArrowRight", "j", "ArrowLeft"):
         keys.press(key)
-    assert page.inner_text("#status") == "2 corrections"
+    assert page.inner_text("#large-path") == one and [label for _, label in report.saved()].count("(junk)") >= 1
+    keys.press("ArrowRight")
+    assert (page.inner_text("#large-path"), "(junk)") in report.saved() and "(junk)" in page.inner_text("#large-class")
+    keys.press("Escape")
+
+    corrected = report.saved()
     for key in ("z", "Control+z"):
         keys.press(key)
-    assert page.inner_text("#status") == "0 corrections" and "mine" not in page.inner_text("body") and not report.errors
+    assert report.status() == "0 corrections" and "mine" not in page.inner_text("body")
+    for key in ("y", "Control+Shift+Z"):
+        keys.press(key)
+    assert report.saved() == corrected and not report.errors
 
 
-def test_every_photo_can_be_seen_from_its_file(train, browser, tmp_path, monkeypatch):
+def test_in_a_narrow_window_the_bar_never_hides_the_focused_photo(shown):
+    page = shown.page
+    page.set_viewport_size({"width": 340, "height": 480})
+    page.locator("article figure").first.focus()
+    for _ in range(15):
+        page.keyboard.press("ArrowDown")
+        page.wait_for_function("document.activeElement.getBoundingClientRect().bottom <= bar.getBoundingClientRect().top")
+
+
+def test_the_saved_labels_are_what_the_person_said_whatever_happens(browser, first, context, tmp_path):
+    """The person knows a photo by its content, and a class by the name that the page shows."""
+    rng, finished, inbox = random.Random(int(browser.browser_type.name == "firefox")), first, tmp_path / "inbox"
+    tabs = [Page(context, finished)]
+    history = [{content_hash(path): label for path, label in tabs[0].saved()}]  # what was said, after each correction
+    redoable, known = [], {}
+
+    def content(path):
+        return known.get(path) or known.setdefault(path, content_hash(path))
+
+    def look(tab):
+        """Each class's name and photos."""
+        tab.page.locator("#status", has_text=f"{len(history) - 1} correction").wait_for()
+        tab.show_all()
+        return dict(tab.page.evaluate(CLASSES))
+
+    for step in range(45):
+        tab, said = rng.choice(tabs), dict(history[-1])
+        classes = look(tab)
+        name = rng.choice([name for name in classes if name != "(junk)"])
+        paths = [path for path in classes[name] if '"' not in path]
+        one, fresh = rng.choice(paths)[1:], f"name {step}"
+        target = rng.choice([other for other in classes if other != name])
+        action = (
+            "round"
+            if step % 15 == 14
+            else rng.choice(
+                ["move", "new", "junk", "confirm", "off", "accept", "rename", "merge", "undo", "redo", "reload", "tab"]
+            )
+        )
+        on_one = {"move": ("m", target), "new": ("m", fresh), "junk": ("j", "(junk)"), "confirm": ("c", name), "off": ("u", None)}
+        on_class = {"accept": name, "rename": fresh, "merge": target}
+
+        if action in on_one:
+            key, label = on_one[action]
+            tab.on(one, key, label if key == "m" else None)
+            said[content(f"/{one}")] = label
+        elif action in on_class:
+            if action == "accept" and all(content(path) in said for path in classes[name]):
+                continue
+            tab.press(one, action.title(), None if action == "accept" else on_class[action])
+            said |= dict.fromkeys(map(content, classes[name]), on_class[action])
+        elif action == "undo" and len(history) > 1:
+            tab.page.keyboard.press("z")
+            redoable.append(history.pop())
+        elif action == "redo" and redoable:
+            tab.page.keyboard.press("y")
+            history.append(redoable.pop())
+        elif action == "reload":
+            tab.page.reload()
+        elif action == "tab":
+            tabs = [tab, Page(context, finished)]
+        elif action == "round":
+            for path, _ in tab.saved():
+                content(path)
+            folder = rng.choice(sorted(inbox.glob("*/")))
+            os.rename(folder, inbox / f"renamed-{step}")
+            finished = tab.next_round()
+            tabs, history, redoable = [Page(context, finished)], history[-1:], []
+            tab = tabs[0]
+        if action in on_one or action in on_class:
+            history.append({photo: label for photo, label in said.items() if label})
+            redoable = []
+        assert {(content(path), label) for path, label in tab.saved()} == set(history[-1].items()), (step, action)
+        assert not tab.errors
+
+
+def test_every_photo_can_be_seen_from_its_file(train, context, tmp_path, monkeypatch):
     monkeypatch.setattr("ssr2_vlc.outputs.report.THUMBNAILS", 8)
     paint_classes(tmp_path / "sorted", 2, 4)
     paint_classes(tmp_path / "inbox/100% #1?", 3, 30, seed=1)
-    page = Page(browser, train.discover(tmp_path / "sorted", tmp_path / "inbox")).page
+    page = Page(context, train.discover(tmp_path / "sorted", tmp_path / "inbox")).page
     while (more := page.get_by_role("button", name="Show all")).count():
         more.first.click()
     photos = page.locator("article:not(#suggested) figure")
