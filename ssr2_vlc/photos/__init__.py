@@ -1,6 +1,7 @@
 """A person's own photos: reading the sorted ones and the loose ones."""
 
 import functools
+import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from ssr2_vlc.system import in_threads, say
 from .labels import JUNK, OUTLIERS, one_spelling, read_rows
 
 MARKER = ".gcd-export"  # of an exported folder: it holds hashes of the predictions that the folder was laid out from
+NAMES = ".gcd-names"  # and this, in JSON, the name of the class that each of its folders was made for
 Skipped = list[tuple[str, str]]  # path and reason
 
 
@@ -159,7 +161,8 @@ def collect(
     exported, skipped = [Path(export)] if export else [], Skipped()
     if labelled.is_dir():
         parts = {path: Path(path).relative_to(labelled).parts for path in listing(labelled, unlabelled, *exported)}
-        labels = one_spelling({path: clean(part[0]) for path, part in parts.items() if len(part) > 1})
+        names = json.loads((labelled / NAMES).read_bytes()) if (labelled / NAMES).exists() else {}
+        labels = one_spelling({path: clean(names.get(part[0], part[0])) for path, part in parts.items() if len(part) > 1})
         skipped += [(path, "not in a class folder") for path in parts if path not in labels]
         pairs = list(labels.items())
     else:

@@ -15,7 +15,7 @@ from ssr2_vlc.rta import clean
 from ssr2_vlc.system import in_threads, say
 from ssr2_vlc.tables import read_table
 
-from . import MARKER
+from . import MARKER, NAMES
 from .labels import JUNK, OUTLIERS, read_labels
 
 
@@ -62,18 +62,21 @@ def _link(path: str, target: Path) -> None:
 def _lay_out(folder: Path, rows: list[tuple[str, str]], copy: bool) -> int:
     """Returns the number of classes."""
     folder_names: set[str] = set()
+    names = {}  # of the classes, by their folders', which cannot hold every character
     classes: dict[str, tuple[Path, set[str]]] = {}  # each class's folder, and the names taken in it
     for path, name in rows:
         key = clean(name).casefold()
         if key not in classes:
             classes[key] = folder / _free_name(name, "", folder_names), set()
             classes[key][0].mkdir(parents=True)
+            names[classes[key][0].name] = name
         class_folder, taken = classes[key]
         target = class_folder / _free_name(Path(path).stem, Path(path).suffix, taken)
         if copy:
             shutil.copy2(path, target)
         else:
             _link(path, target)
+    files.write_json(folder / NAMES, names)
     return len(classes)
 
 

@@ -92,7 +92,8 @@ def test_the_loop_through_exported_folders(how, train, home, tmp_path):
     assert exported(tmp_path / "two") == corrected and len(dict(corrected)) == len(corrected) == 52
     rows = {row["path"]: row for row in second.predictions}
     assert len(rows) == 40 and rows[str(home[1] / "class0/5.png")]["name"] == "class1"
-    assert [path for path, row in rows.items() if row["outlier"] == "true"] == [str(home[1] / "class2/5.png")]
+    before, after = ({row["path"] for row in run.predictions if row["outlier"] == "true"} for run in (first, second))
+    assert after == before | {str(home[1] / "class2/5.png")}
     assert second.results["names"][3] == "mine" and second.results["since"]["renamed"] == [[new, "mine"]]
 
 
@@ -174,7 +175,8 @@ def test_an_export_keeps_outliers_out_of_the_classes_and_takes_names_that_window
     flagged = [row for row in first.predictions if row["outlier"] == "true"]
     assert (tmp_path / "one/(outliers)/night.png").exists() and len(list(tmp_path.glob("one/(outliers)/*"))) == len(flagged)
     assert {"a_b___c__d__", "_aux"} < {folder.name for folder in (tmp_path / "one").iterdir()}
-    assert train.discover(tmp_path / "one", home[1]).results["n_labelled"] == 53 - len(flagged)
+    again = train.discover(tmp_path / "one", home[1]).results
+    assert again["n_labelled"] == 53 - len(flagged) and set(again["names"]) == set(first.results["names"])
 
     guess = next(row for row in flagged if row["path"].endswith("night.png"))
     edit(first.folder / "predictions.csv", f"night.png,{guess['cluster']},", f"night.png,{guess['cluster']},night,", count=1)

@@ -59,7 +59,8 @@ def test_the_export_stays_in_its_folder_and_can_be_given_back(sorted_home, home,
     assert len(links) == 17 + 25 and all(link.is_symlink() and link.exists() for link in links)
     assert not list(home.parent.glob("escape*"))
     split = photos.collect(export, home / "inbox", tmp_path)[0]
-    assert len(split.old_classes) == 5 and set(NAMES) < set(split.old_classes) and (split.labels >= 0).sum() == 42
+    assert len(split.old_classes) == 5 and set(NAMES) < set(split.old_classes)
+    assert (split.labels >= 0).sum() == 42 - sorted_home.results["n_outliers"]
 
 
 def test_an_export_never_overwrites(train, home, tmp_path):
@@ -185,6 +186,7 @@ def test_a_csv_gives_the_folder_s_split(home, tmp_path):
     )
 
 
+@pytest.mark.parametrize("browser", ["chromium"], indirect=True)  # playwright cannot turn an ordinary Firefox's scripts off
 def test_the_report_reads_without_its_script(sorted_home, browser):
     page = browser.new_context(java_script_enabled=False).new_page()
     page.goto((sorted_home.folder / "report.html").as_uri())
