@@ -11,7 +11,7 @@ import ssr2_vlc
 from ssr2_vlc.config import Settings
 
 ROOT = Path(ssr2_vlc.__path__[-1])  # the folder of the commands
-# These change no number. Nor do the presets, whose values a run records anyway.
+# These change no number. Of the presets a run records its values anyway, and its own method's rules are hashed apart.
 NEVER_HASHED = (
     "config.presets",
     "outputs.naming",
@@ -72,14 +72,14 @@ def imports(module: str) -> Iterator[str]:
 
 
 @functools.cache
-def _hash(script: str, unused: tuple[str, ...]) -> str:
+def _hash(script: str, unused: tuple[str, ...], rules: object = None) -> str:
     sources, waiting = dict[str, str](), [script]
     while waiting:
         module = waiting.pop()
         if (file := file_of(module)) and module not in sources and not module.startswith(NEVER_HASHED + unused):
             sources[module] = _parse(file.read_text(encoding="utf-8"))[0]
             waiting += imports(module)
-    return hashlib.sha256(repr(sorted(sources.values())).encode()).hexdigest()[:8]
+    return hashlib.sha256(repr([rules, *sorted(sources.values())]).encode()).hexdigest()[:8]
 
 
 def code_hash(settings: Settings) -> str:
@@ -90,7 +90,7 @@ def code_hash(settings: Settings) -> str:
     if not settings.previous:
         unused += ("outputs.previous",)
     if settings.script == "discover":
-        return _hash("discover", unused)
+        return _hash("discover", unused, settings.rules)
     if settings.recipe == "paper":
         unused += ("adaptive", "discovery")
-    return _hash(f"train_{settings.script}", unused)
+    return _hash(f"train_{settings.script}", unused, settings.rules)

@@ -7,6 +7,7 @@ import predict
 from ssr2_vlc import eval as tables
 from ssr2_vlc import source
 from ssr2_vlc.config import Settings
+from ssr2_vlc.config.presets import RULES
 
 
 @pytest.mark.parametrize(
@@ -81,3 +82,10 @@ def test_going_on_after_an_edit_warns_and_records_both_versions(train, capsys):
     edit(first.folder / "config.json", first.results["code"], "00000000")
     assert train("ssr2", out=first.folder).results["code"] == f"00000000+{first.results['code']}"
     assert "warning: the code has changed" in capsys.readouterr().err
+
+
+def test_a_method_s_rules_count_for_that_method_alone(monkeypatch):
+    methods = Settings(dataset="cub"), Settings(dataset="cub", method="simgcd")
+    before = list(map(source.code_hash, methods))
+    monkeypatch.setitem(RULES, "ssr2", RULES["ssr2"]._replace(trains_gains=False))
+    assert [source.code_hash(settings) == old for settings, old in zip(methods, before, strict=True)] == [False, True]
