@@ -10,6 +10,7 @@ batches, and include reading the cache or decoding the images; the plain ones ar
 """
 
 import argparse
+import copy
 import functools
 import itertools
 import multiprocessing
@@ -46,7 +47,7 @@ from ssr2_vlc.training import Draw
 
 K, WORDS, REPEATS = 102, 50_000, 12
 SHAPES = {"ViT-B/16": (512, 224, 12, 768, 16, 77, 49408, 512, 8, 12), "tiny": (32, 32, 2, 64, 16, 77, 49408, 64, 1, 2)}
-CASES = ("ssr2_plain", "ssr2_cached", "ssr2_fresh", "ssr2_joined", "vlc_plain", "vlc_cached")
+CASES = ("ssr2_plain", "ssr2_cached", "ssr2_fresh", "ssr2_joined", "vlc_plain", "vlc_cached", "vlc_exact")
 POOL = 3  # batches' worth of images, which share one batch's files
 
 
@@ -64,10 +65,12 @@ class Step(NamedTuple):
     compared: list[Tensor]  # the trained matrices, in an order that both versions of a step share
 
 
-def features_for(setup: Setup, method: str) -> Features:
+def features_for(setup: Setup, case: str) -> Features:
+    """vlc_cached is the step of --preset clip, with frozen patches."""
     weights = str(setup.folder / "clip.pt")
     flags = {
-        "method": method,
+        "method": case.split("_")[0],
+        "patches": "frozen" if case == "vlc_cached" else "trained",
         "dataset": "flowers",
         "image_encoder": weights,
         "text_encoder": weights,
@@ -87,14 +90,15 @@ def pool_of(setup: Setup, copies: int = POOL) -> Images:
     return Images(sources * copies, [content_hash(source) for source in sources] * copies, labels.repeat(copies))
 
 
-def prepare(setup: Setup, fill: bool) -> None:
+def prepare(setup: Setup, cases: Iterable[str]) -> None:
     torch.manual_seed(0)
     torch.save(clip.model.CLIP(*SHAPES[setup.shape]).state_dict(), setup.folder / "clip.pt")
     for i, colours in enumerate(np.random.default_rng(0).integers(0, 256, (setup.batch_size, 24, 32, 3), dtype=np.uint8)):
         Image.fromarray(colours).resize((500, 375)).save(setup.folder / f"{i}.jpg")
-    if fill:  # here, so that the trunk's memory does not count in a cached case's peak
-        features = features_for(setup, "ssr2")
-        features.image_tokens(features.tower("image"), pool_of(setup, copies=1), kept=1)
+    for case in cases:  # the cache is filled here, so that the trunk's memory does not count in a cached case's peak
+        if not case.endswith(("plain", "fresh")):
+            features = features_for(setup, case)
+            features.image_tokens(features.tower("image"), pool_of(setup, copies=1), kept=1)
 
 
 def draws_of(setup: Setup, repeats: int = 1, fresh: bool = False) -> list[Draw]:
@@ -174,7 +178,7 @@ def _matrices(block: Block) -> list[Tensor]:
 
 def ssr2_step(setup: Setup, case: str) -> Step:
     """Of an epoch in which every term is on."""
-    features, pool, fresh = features_for(setup, "ssr2"), pool_of(setup), case == "ssr2_fresh"
+    features, pool, fresh = features_for(setup, case), pool_of(setup), case == "ssr2_fresh"
     features.keep = not fresh
     image, text = features.tower("image"), features.tower("text")
     images = features.image_tokens(image, pool, kept=0 if fresh else 1)
@@ -204,7 +208,7 @@ def ssr2_step(setup: Setup, case: str) -> Step:
 
 
 def vlc_step(setup: Setup, case: str) -> Step:
-    features, pool = features_for(setup, "vlc"), pool_of(setup)
+    features, pool = features_for(setup, case), pool_of(setup)
     settings, tower = features.settings, features.tower("image")
     layers, keys = new_layers(case, tower.tail.dim)
     model, keys = train_vlc.Model(settings, tower.tail, tower.tail.dim).to(features.device), keys.to(features.device)
@@ -216,12 +220,13 @@ def vlc_step(setup: Setup, case: str) -> Step:
         for matrix, values in zip([*compared[-3:], ours.out.weight], weights, strict=True):
             matrix.data.copy_(values)
     batches = training.batches(draws_of(setup, 2), features.image_tokens(tower, pool, kept=1))
+    searcher = copy.deepcopy(tower.tail).requires_grad_(False)
 
     def loss() -> Tensor:
         batch = next(batches)
         with features.autocast():
             h, v = model(batch.tokens)
-        t = train_vlc.text_prototypes(settings, model, batch, h.float(), keys)
+        t = train_vlc.text_prototypes(settings, model, searcher, batch, h.float(), keys)
         return torch.stack(list(train_vlc.loss_terms(settings, v, t, pool.labels[batch.images]).values())).sum()
 
     return Step(loss, training.make_optimizer(settings, model), compared)
@@ -328,7 +333,7 @@ def main(argv: list[str] | None = None) -> None:
         elif args.scale:
             result |= at_sizes([(20_000, 100), (args.scale // 10, 1000), (args.scale, 1000)], scale.phases)
         else:
-            apart(prepare, setup, any(case.endswith(("cached", "joined")) for case in args.only))
+            apart(prepare, setup, args.only)
             result |= compare(setup, [case for case in CASES if case in args.only])
         if args.json:
             files.write_json(args.json, result)

@@ -4,7 +4,7 @@ Features are unit rows (N, d) and labels are (N,), -1 where unlabelled. Memory g
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -118,6 +118,21 @@ def known_first(clusters: Tensor, labels: Tensor, k: int) -> Tensor:
     return torch.tensor(matched + sorted(set(range(k)) - set(matched)))
 
 
+def _distances(x: Tensor) -> np.ndarray:
+    """`pdist`, many times faster: by matrix products, in float64 so that near rows lose nothing."""
+    x = x.cpu().double()
+    norms, n, start = x.square().sum(1), len(x), 0
+    distances = np.empty(n * (n - 1) // 2)
+    for first in range(0, n, 256):
+        rows = slice(first, first + 256)
+        block = torch.addmm(norms[first:], x[rows], x[first:].T, alpha=-2).add_(norms[rows, None]).clamp_(min=0).sqrt_()
+        for i, row in enumerate(block.numpy()):
+            to_later_rows = row[i + 1 :]
+            distances[start : start + len(to_later_rows)] = to_later_rows
+            start += len(to_later_rows)
+    return distances
+
+
 class WardTree:
     """One Ward linkage. With the rows in `order`, every cluster is a run, and each finer cut splits one run in two."""
 
@@ -125,7 +140,7 @@ class WardTree:
         from scipy.cluster.hierarchy import leaves_list, linkage
 
         n = len(x)
-        merges = linkage(torch.pdist(x.cpu()).double().numpy(), "ward")
+        merges = linkage(_distances(x), "ward")
         self.order = leaves_list(merges)
         sizes, starts = np.concatenate([np.ones(n), merges[:, 3]]).astype(int), np.zeros(2 * n - 1, dtype=int)
         self.splits = []  # (start, middle, end) of the run that is split, from the root down
@@ -202,15 +217,25 @@ def cut_scores(tree: WardTree, labels: np.ndarray, most: int) -> Iterator[tuple[
         yield int(duals.sum() + v.sum()), int(live.max(0).sum())
 
 
-def silhouette(x: Tensor, clusters: Tensor, k: int) -> float:
-    """The mean silhouette under cosine distance, for which a cluster's mean gives the mean distance to its rows."""
-    if k < 2:
-        return 0.0
-    means, sizes = class_means(x, clusters, k)
-    distance, size = 1 - x @ means.T, sizes[clusters]
-    own = distance.gather(1, clusters[:, None])[:, 0] * size / (size - 1).clamp(min=1)
-    other = distance.scatter_(1, clusters[:, None], math.inf).min(1).values
-    return float(((other - own) / torch.maximum(own, other).clamp(min=1e-6) * (size > 1)).mean())
+def silhouettes(x: Tensor, cuts: Sequence[Tensor]) -> list[float]:
+    """The mean silhouette, under cosine distance, of each of a tree's cuts (N,), of which the last is the finest.
+
+    A cluster's sum gives the mean distance to its rows, so one product with the finest clusters' sums serves every cut.
+    """
+    finest = cuts[-1]
+    fine_means, fine_sizes = class_means(x, finest, int(finest.max()) + 1)
+    fine_totals = fine_means * fine_sizes[:, None] @ x.T  # (clusters, N)
+    values = []
+    for clusters in cuts:
+        sizes = torch.bincount(clusters)
+        parents = torch.zeros_like(fine_sizes).scatter_(0, finest, clusters)
+        similarity = x.new_zeros(len(sizes), len(x)).index_add_(0, parents, fine_totals).div_(sizes[:, None])
+        size = sizes[clusters]
+        own = (1 - similarity.gather(0, clusters[None])[0]) * size / (size - 1).clamp(min=1)
+        other = 1 - similarity.scatter_(0, clusters[None], -math.inf).amax(0)
+        each = (other - own) / torch.maximum(own, other).clamp(min=1e-6) * (size > 1)
+        values.append(float(each.mean()) if len(sizes) > 1 else 0.0)
+    return values
 
 
 class Estimate(NamedTuple):
@@ -252,5 +277,5 @@ def estimate_k(
     tied = [k for k, score in scores.items() if score >= best - margin]
     if len(tied) > 100:
         tied = [tied[i - 1] for i in np.unique(np.geomspace(1, len(tied), 100).round().astype(int))]
-    k = max(tied, key=lambda k: silhouette(x, tree.cut(k), k))
+    k = tied[int(np.argmax(silhouettes(x, [tree.cut(k) for k in tied])))]
     return Estimate(k, 100 * best / n, clusters.index_copy(0, rows, tree.cut(k)))

@@ -7,6 +7,7 @@
 Defaults in [brackets] are the paper preset's; the method, dataset, preset and recipe change some (docs/training.md).
 """
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -43,12 +44,10 @@ class Model(nn.Module):
         """Trunk tokens -> the image embedding h (n, d) and the image prototype v, unit rows (n, d)."""
         tail = self.tails["image"]
         assert isinstance(tail, Tail)
-        if not self.image.attention:
+        patches = tail.frozen_patches(tokens)
+        if patches is not None or not self.image.attention:  # then the block computes its class token alone
             h = tail(tokens)
-            return h, self.image(h[:, None])
-        if tail.read == "head":  # it gives h, and passes the other tokens on as they are
-            h = tail(tokens)
-            return h, self.image(h[:, None], frozen_tokens=tokens)
+            return h, self.image(h[:, None], frozen_tokens=patches)
         if not tokens.is_cpu:
             return self._from_all_tokens(tail, tokens)
         # A few images at a time stay in a CPU's caches. In float32 their activations would fill 7 GB, and are computed again.
@@ -63,9 +62,10 @@ class Model(nn.Module):
         return outputs[:, 0].clone(), self.image(outputs)  # a view would keep all the tokens in memory
 
 
-def text_prototypes(s: Settings, model: Model, batch: training.Batch, h: Tensor, keys: Tensor) -> Tensor:
-    """t (2B, d), from each view's nearest words among `keys`. h finds them, unless the batch has a retriever's queries."""
-    queries = F.normalize(h, dim=1) if batch.queries is None else training.gather(batch.queries, len(h))
+def text_prototypes(s: Settings, model: Model, searcher: Tail, batch: training.Batch, h: Tensor, keys: Tensor) -> Tensor:
+    """t (2B, d), from each view's nearest words among `keys`. `searcher` finds them, or else a retriever's queries."""
+    queries = F.normalize(searcher(batch.tokens), dim=1) if batch.queries is None else batch.queries
+    queries = training.gather(queries, len(h))
     words = rta.nearest(queries, keys, s.num_words)  # (2B, k)
     if s.text_swap:
         words = rta.swap_words(words, system.put(batch.swap, words.device))
@@ -97,15 +97,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         frozen = images._replace(validation=images.scored).map(lambda part: F.normalize(part.embed(tower.tail), dim=1))
         words = Words(features, run.images, frozen, run.dropped_names) if settings.retriever else None
 
-        # The adaptive recipe holds some labels out, and scales t by how well the mean of an image's words classifies those.
+        # Labels that training has seen cannot validate it, so where there is no test split, some are held out.
         held, text_scale, summary = None, 1.0, dict[str, Any]()
-        if settings.recipe == "adaptive" and settings.epochs:
-            held, z = adaptive.hold_out(labels, settings.seed), {"image": frozen.pool}
+        if settings.epochs and (images.validation is images.pool or settings.recipe == "adaptive"):
+            held = training.hold_out(labels, settings.seed)
+            labels = labels.masked_fill(held, -1)
+
+        # The adaptive recipe scales t by how well the mean of an image's words classifies the held-out images.
+        if held is not None and settings.recipe == "adaptive":
+            z = {"image": frozen.pool}
             if words:
                 z["text"] = rta.mean_words(words.queries.pool, words.keys, settings.num_words)
-            summary = adaptive.weigh_by_class_means(z, labels, held)
+            summary = adaptive.weigh_by_class_means(z, run.pool.labels, held)
             text_scale = min(1.0, summary["trust"].get("text", 0) / summary["trust"]["image"])
-            labels = labels.masked_fill(held, -1)
 
         model = Model(settings, tower.tail, words.keys.shape[1] if words else tower.tail.dim).to(features.device)
         run.initialise(model)
@@ -121,6 +125,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             clusters = labels
             if settings.method == "gcd" and settings.representation == "ssr2":
                 clusters = baselines.gcd_clusters(settings, clustered(model, images.pool), labels, run.k, len(run.known_classes))
+            searcher = copy.deepcopy(tower.tail).requires_grad_(False)  # §4.1: the words are updated once an epoch
             draws = training.draw_epoch(settings, labels, epoch)
             log.start(epoch, len(draws))
 
@@ -131,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                     h, v = model(batch.tokens)  # §3.2
                 h, v = training.gather(h.float(), len(batch.images)), training.gather(v, len(batch.images))
                 if words and settings.has_text:
-                    t = text_scale * text_prototypes(settings, model, batch, h, words.keys)
+                    t = text_scale * text_prototypes(settings, model, searcher, batch, h, words.keys)
                     terms = loss_terms(settings, v, t, labels[batch.images], tower.logit_scale)  # Eqs. 1 to 3
                 else:
                     with features.autocast():

@@ -18,6 +18,7 @@ from ssr2_vlc.config import Settings
 from ssr2_vlc.features.cache import CachedImages
 from ssr2_vlc.features.text import Prompts
 from ssr2_vlc.images import Images
+from ssr2_vlc.training import hold_out
 
 if TYPE_CHECKING:
     from ssr2_vlc.discovery import Fit
@@ -39,17 +40,6 @@ def ingredients(settings: Settings, fit: Fit) -> dict[str, bool]:
 
 
 # Trust
-
-
-def hold_out(labels: Tensor, seed: int) -> Tensor:
-    """A mask of a fifth of each class's labelled images, rounded so that a class of one or two keeps them all."""
-    held = torch.zeros_like(labels, dtype=torch.bool)
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
-    shuffled = labels[order]
-    for label in range(int(labels.max()) + 1):
-        rows = order[shuffled == label]
-        held[rows[: round(len(rows) / 5)]] = True
-    return held
 
 
 def text_trust(image_right: Tensor, text_right: Tensor, prior: int = 10) -> float:

@@ -128,5 +128,5 @@ def three_sets(settings: Settings, split: Split) -> Sets[Split]:
             test = load(settings, train=False)
             if (test.labels >= 0).any() and all(not isinstance(x, str) or Path(x).exists() for x in test.sources[:1]):
                 return Sets(split, test, split)
-        system.say("no test split: validating on the training pool")
+        system.say("no test split: validating on the training pool, by a fifth of its labels that training does not see")
     return Sets(split, split, split)

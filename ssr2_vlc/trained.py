@@ -55,9 +55,14 @@ def _vlc_embeddings(features: Features, images: Images, tensors: Tensors) -> Ten
     tail, prototype = tower.tail, models.ImagePrototype(tower.tail.dim, kind=kind, residual=settings.residual_attention)
     _restore(tail, tensors, "model.best.tails.image", features)
     _restore(prototype, tensors, "model.best.image", features)
-    return features.image_tokens(tower, images).embed(
-        lambda x: prototype(tail.all_tokens(x) if prototype.attention else tail(x)[:, None])
-    )
+
+    def v(tokens: Tensor) -> Tensor:
+        patches = tail.frozen_patches(tokens)
+        if patches is None and prototype.attention:
+            return prototype(tail.all_tokens(tokens))
+        return prototype(tail(tokens)[:, None], patches)
+
+    return features.image_tokens(tower, images).embed(v)
 
 
 def _answers(features: Features, images: Images, tensors: Tensors, facts: dict[str, Any]) -> Answers:

@@ -24,6 +24,17 @@ FRESH_FLOPS = 80e9  # an image in an epoch: what a fresh step on CLIP ViT-B/16 t
 _CURE = "lower --lr and --encoder-lr, or in fp16 give --precision fp32; and give another --out"
 
 
+def hold_out(labels: Tensor, seed: int) -> Tensor:
+    """A mask of a fifth of each class's labelled images, rounded so that a class of one or two keeps them all."""
+    held = torch.zeros_like(labels, dtype=torch.bool)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+    shuffled = labels[order]
+    for label in range(int(labels.max()) + 1):
+        rows = order[shuffled == label]
+        held[rows[: round(len(rows) / 5)]] = True
+    return held
+
+
 # Batches. One of B images has 2B rows: all first views, then all second views.
 
 

@@ -29,6 +29,8 @@ _DEFINING = (
 
 def record(stored: dict[str, Any]) -> dict[str, Any]:
     """A config.json or a results.json."""
+    if "captions" in stored["settings"]:  # of train_vlc.py
+        stored = stored | {"settings": {"patches": "trained"} | stored["settings"]}
     if stored["format"] > 1:
         return stored
     settings = {"preprocessing": "standard", "clustering": "kmeans", "gelu": "assumed"} | stored["settings"]

@@ -28,7 +28,10 @@ def test_ward_and_silhouette_match_scikit_learn(k, seed):
     x = unit(40, 5, seed=seed)
     ours = cluster.ward(x, k)[0]
     assert adjusted_rand_score(ours, AgglomerativeClustering(k).fit_predict(x)) == 1
-    assert cluster.silhouette(x, ours, k) == pytest.approx(silhouette_score(x, ours, metric="cosine"))
+    finer = cluster.WardTree(x).cut(k + 2)
+    assert cluster.silhouettes(x, [ours, finer])[0] == pytest.approx(
+        silhouette_score(x, ours, metric="cosine")
+    )
 
 
 @pytest.mark.parametrize("limit", [cluster.SAMPLE, 80])

@@ -28,7 +28,7 @@ _MODELS = ("image_encoder", "text_encoder", "retriever")
 _OF_A_STEP = """batch_size views jitter lr encoder_lr cosine_encoder momentum weight_decay representation eps supervised_weight
 typos alignment nu student_temperature teacher_start teacher_end entropy_weight text_swap supcon cross_loss"""
 _OF_PROMPTS = "attributes num_tags num_attributes base_prompt text typos"
-_OF_VLC = "text_swap supcon cross_loss image_branch text_pooling residual"
+_OF_VLC = "text_swap supcon cross_loss image_branch text_pooling residual patches"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -117,7 +117,7 @@ def _idle_flags(settings: Settings) -> list[tuple[bool, str, str]]:
         (not settings.has_text, f"{_OF_PROMPTS} {_OF_VLC}", f"{method}, which has no text"),
         (not settings.retriever, "text_encoder tags captions num_words drop_class_names", f"{method} and no --retriever"),
         (is_vlc, "representation eps", method),
-        (is_vlc and settings.image_branch != "attention", "residual", f"with --image-branch {settings.image_branch}"),
+        (is_vlc and settings.image_branch != "attention", "residual patches", f"with --image-branch {settings.image_branch}"),
         (no_text_in_loss, "text_swap", "with --cross-loss infonce"),
         (no_new_layers, "lr", "with no new layer to train"),
         (is_gcd and settings.representation == "ssr2", "supervised_weight lr", f"{method} --representation ssr2"),

@@ -13,7 +13,6 @@ class Method(NamedTuple):
     trains_projection: bool = False  # of the pretrained towers, beside their last blocks
     trains_gains: bool = False  # of the classifiers
     plain_first_view: bool = False  # one of an image's two views is the image itself
-    reads_all_tokens: bool = False  # of the last block, and not the class token alone
     decays_vectors: bool = True  # weight decay reaches biases and gains
     contrastive_weight: float | None = None  # the labelled term's share of a contrastive loss; None: --supervised-weight
     validates: bool = False  # on the test split, for K and the best epoch
@@ -26,7 +25,7 @@ RULES = {
     "ssr2": Method("ssr2", has_text=True, trains_projection=True, trains_gains=True, contrastive_weight=0.35),
     "textgcd": Method("ssr2", has_text=True, trains_projection=True, contrastive_weight=0.35),
     "simgcd": Method("ssr2", decays_vectors=False),
-    "vlc": _IN_VLC_SCRIPT._replace(has_text=True, plain_first_view=True, reads_all_tokens=True),
+    "vlc": _IN_VLC_SCRIPT._replace(has_text=True, plain_first_view=True),
     "gcd": _IN_VLC_SCRIPT,
     "kmeans": _IN_VLC_SCRIPT._replace(trains=False, uses_labels=False),
     "sskmeans": _IN_VLC_SCRIPT._replace(trains=False),
@@ -86,6 +85,8 @@ def _by_preset(preset: str, method: str, dataset: str, recipe: str, retrieves: b
     values: dict[str, Any] = {}
     if preset == "clip":
         values = _CLIP | {"retriever": "backbone" if retrieves else ""}
+    if (preset, method) == ("clip", "vlc"):
+        values["patches"] = "frozen"
     if preset == "siglip":
         values = _SIGLIP | {"retriever": "backbone" if retrieves else ""}
     if (preset, method, recipe) == ("siglip", "vlc", "paper"):

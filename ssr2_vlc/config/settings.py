@@ -92,6 +92,7 @@ class Settings:
     image_branch: str = flag("attention", "what makes v (Table 4)", ("attention", "head", "none"), "vlc")
     text_pooling: str = flag("attention", "what makes t (Table 4)", ("attention", "mean", "mean-head"), "vlc")
     inductive: bool = flag(False, "validate on a fifth of the pool and score on the test split", script="vlc")
+    patches: str = flag("trained", "the patch outputs that v attends to; frozen is far faster", ("trained", "frozen"), "vlc")
     residual: str = flag("auto", "start v as the frozen embedding; auto: in the adaptive recipe", _SWITCH, "vlc")
 
     old_classes: str = flag("", "your own split of a dataset: a text file of the old classes' names, one a line")
@@ -123,6 +124,10 @@ class Settings:
     @property
     def reading(self) -> Reading:
         return Reading(self.preprocessing == "own", self.gelu)
+
+    @property
+    def attends_to_patches(self) -> bool:
+        return self.method == "vlc" and self.image_branch == "attention"
 
     @property
     def residual_attention(self) -> bool:

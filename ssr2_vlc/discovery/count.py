@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
-from ssr2_vlc.cluster import class_means, sample, silhouette
+from ssr2_vlc.cluster import class_means, sample
+from ssr2_vlc.cluster import silhouettes as _s
 
 from .mixture import merges, overcluster
 from .space import Graph
@@ -131,7 +132,7 @@ def estimate(plain: Graph, unsupervised: Graph, graph: Graph, labels: Tensor, se
     for k, clusters in merges(graph.smoothed, overcluster(graph.smoothed, labels, most, seed), n_old):
         if k in tried or not silhouettes:
             present = clusters[rows].unique(return_inverse=True)[1]
-            silhouettes[k] = sum(silhouette(g.smoothed[rows], present, int(present.max()) + 1) for g in (plain, graph)) / 2
+            silhouettes[k] = sum(_s(g.smoothed[rows], [present])[0] for g in (plain, graph)) / 2
     ks, clarity = np.array(list(silhouettes)), np.array(list(silhouettes.values()))
     surprise = 2 * np.log1p((np.log(ks / expected) / deviation) ** 2 / 3)
     scores = GAPS * max(clarity.max(), 0) ** 2 * clarity - surprise

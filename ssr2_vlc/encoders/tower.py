@@ -1,5 +1,6 @@
 """A pretrained tower: a frozen trunk, a trained tail, the layers that they are made of, and what they expect of their inputs."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -199,7 +200,7 @@ class Tail(nn.Module):
         if projection is None:  # DINO and MiniLM have none of their own
             projection = torch.eye(self.block.q.in_features)
         self.projection = nn.Parameter(projection.detach().contiguous())
-        self.dim = self.projection.shape[1]
+        self.width, self.dim = self.projection.shape
         self.register_buffer("offset", torch.zeros(self.dim))
 
     def _project(self, x: Tensor) -> Tensor:
@@ -211,7 +212,7 @@ class Tail(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Trunk tokens (n, T, d), padded past `lengths` (n,) -> embeddings (n, dim), not normalised."""
-        dtype = self.projection.dtype
+        x, dtype = x[..., : self.width], self.projection.dtype
         if self.block is None:
             return self._project(x[:, 0].to(dtype))
         if self.read == "head":
@@ -242,6 +243,14 @@ class Tail(nn.Module):
             tokens = torch.cat([tokens[:, self.skip :].mean(1, keepdim=True), tokens], 1)
         return self._project(tokens)
 
+    def frozen_patches(self, x: Tensor) -> Tensor | None:
+        """Those of `all_tokens` after the first, if no trained layer makes them: a head's inputs, or what x carries."""
+        if self.read == "head":
+            return x
+        if x.shape[2] > self.width:
+            return x[:, 1:, self.width :]
+        return None
+
     @torch.no_grad()
     def append(self, mean: Tensor, matrix: Tensor) -> None:
         """Fold z -> (z - mean)·matrix into the projection."""
@@ -260,6 +269,20 @@ class Tower:
     framing: Framing = field(default_factory=Framing)  # how an image tower's photos are made square
     padded: bool = False  # whether a text tower needs every text at full length, which makes it slow
     notes: list[str] = field(default_factory=list)  # what its user should be told
+    frozen_tail: Tail | None = None  # the tail as it was pretrained, whose output tokens are cached with the trunk's
+
+    def encode(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
+        """What is cached of images: the trunk's tokens (n, T, d), each followed by the frozen tail's output if there is one."""
+        tokens = self.trunk(pixels).to(dtype)
+        if not self.frozen_tail:
+            return tokens
+        return torch.cat([tokens, self.frozen_tail.all_tokens(tokens).to(dtype)], 2)
+
+    def with_frozen_patches(self) -> "Tower":
+        """Only a block that is read at its class token has work to be spared."""
+        if self.tail.read != "first" or self.tail.block is None:
+            return self
+        return replace(self, frozen_tail=copy.deepcopy(self.tail).requires_grad_(False))
 
     def resized(self, size: int, asked: str) -> "Tower":
         """The same tower for images of another size. `asked` words the flag that asks for it."""

@@ -53,14 +53,16 @@ class Features:
         if not settings.encoder_lr:
             tower.tail.requires_grad_(False)
         if kind == "image" and settings.image_size:
-            return tower.resized(settings.image_size, f"--image-size {settings.image_size} does not suit {name}")
+            tower = tower.resized(settings.image_size, f"--image-size {settings.image_size} does not suit {name}")
+        if settings.attends_to_patches and settings.patches == "frozen":
+            tower = tower.with_frozen_patches()
         return tower
 
     def _room_on_gpu(self, example: Tensor) -> int:
         """The bytes that are free, less what a step needs, which is far more if all of the last block's tokens are read."""
         torch.cuda.empty_cache()  # what torch holds of a retriever that has gone does not count as free
         rows = 2 * self.settings.batch_size // system.size()
-        bytes_a_value = 100 if self.settings.rules.reads_all_tokens else 12
+        bytes_a_value = 100 if self.settings.attends_to_patches and self.settings.patches == "trained" else 12
         return torch.cuda.mem_get_info(self.device)[0] - GPU_RESERVE - rows * example.numel() * bytes_a_value
 
     def cached(
@@ -76,11 +78,8 @@ class Features:
 
     def image_tokens(self, tower: Tower, images: Images, kept: int = 0, resident: bool = True) -> CachedImages:
         """The image trunk's tokens. With `resident`, a GPU holds as many of them as fit."""
-
-        def encode(pixels: Tensor) -> Tensor:
-            return tower.trunk(pixels).to(sixteen_bits(self.precision))
-
-        key = "tokens", fingerprint(tower.trunk), self.device.type
+        encode = functools.partial(tower.encode, dtype=sixteen_bits(self.precision))
+        key = "tokens", *(fingerprint(part) for part in (tower.trunk, tower.frozen_tail) if part), self.device.type
         cached = self.cached(images, encode, key, tower.size, tower.framing, kept)
         if self.keep and resident and self.device.type == "cuda":
             cached.make_resident(self._room_on_gpu(cached.example))

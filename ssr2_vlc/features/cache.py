@@ -66,6 +66,13 @@ class Store:
         self._checked.add(name)
         return True
 
+    def read_bytes(self, name: str) -> bytes | None:
+        """An entry whose length is not known beforehand."""
+        if not os.path.isfile(self.path(name)):
+            return None
+        out = torch.empty(max(0, os.path.getsize(self.path(name)) - 4), dtype=torch.uint8)
+        return out.numpy().tobytes() if len(out) and self.read(name, out) else None
+
     def write(self, name: str, tensor: Tensor) -> None:
         if self.writable:
             buffer = _bytes(tensor.cpu().contiguous())

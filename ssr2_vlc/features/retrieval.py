@@ -10,11 +10,11 @@ from torch import Tensor
 from ssr2_vlc import rta, system, tables
 from ssr2_vlc.datasets import Sets
 from ssr2_vlc.encoders.tower import Tower
-from ssr2_vlc.images import Images
+from ssr2_vlc.images import Images, content_hash
 from ssr2_vlc.system import UserError
 
 from . import Features
-from .cache import CachedImages
+from .cache import CachedImages, Store
 from .retriever import Retriever
 from .text import Prompts, TextTrunk
 
@@ -37,6 +37,18 @@ def lexicon(features: Features, source: str, field: str = "lemma") -> list[str]:
     if source in rta.LEXICON_SHA256:
         return rta.published_lexicon(source, features.cache_dir / "published")
     return tables.read_list(Path(source))
+
+
+def word_memory(source: str, cache_dir: Path) -> list[str]:
+    """The words of --captions. CC12M's take minutes to read, so a file's are cached, as the UTF-8 of their lines."""
+    if source == "wordnet":
+        return rta.word_memory(rta.wordnet("lemma").values())
+    store, name = Store(cache_dir, "words"), content_hash(source)
+    if (stored := store.read_bytes(name)) is not None:
+        return stored.decode().split("\n")
+    words = rta.word_memory(system.progress(tables.captions(Path(source)), "reading captions"))
+    store.write(name, torch.frombuffer(bytearray("\n".join(words).encode()), dtype=torch.uint8))
+    return words
 
 
 def _without(entries: list[str], class_names: Sequence[str], single_words: bool = False) -> list[str]:
@@ -105,8 +117,7 @@ class Words:
 
     def __init__(self, features: Features, images: Sets[Images], frozen: Sets[Tensor], dropped_names: Sequence[str]) -> None:
         settings = features.settings
-        captions = rta.wordnet("lemma").values() if settings.captions == "wordnet" else tables.captions(Path(settings.captions))
-        whole = rta.word_memory(captions)
+        whole = system.on_first(lambda: word_memory(settings.captions, features.cache_dir))
         allowed = _without(whole, dropped_names, single_words=True)
         self.removed = len(whole) - len(allowed)
         retriever = Retriever(features)

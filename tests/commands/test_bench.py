@@ -19,10 +19,11 @@ def test_our_steps_agree_with_the_plain_ones(device, tmp_path, monkeypatch):
         ["--shape", "tiny", "--batch-size", "8", "--device", device, "--precision", "fp32", "--json", str(tmp_path / "b.json")]
     )
     result = json.loads((tmp_path / "b.json").read_text())
-    for case in ("ssr2_cached", "ssr2_fresh", "vlc_cached"):
+    for case in ("ssr2_cached", "ssr2_fresh", "vlc_exact"):
         figures = result["steps"][case]  # what differs is the rounding of trunk tokens to 16 bits
         assert case in result and figures["loss_difference"] < 2e-3
         assert figures["gradient_difference"] < 5e-3 * figures["largest_gradient"]
+    assert result["steps"]["vlc_cached"]["loss_difference"] < 2e-3  # frozen patches change only the gradients
 
 
 @cuda
@@ -37,8 +38,9 @@ def test_a_run_on_the_gpu_follows_the_cpu_s(script, small, train):
 @pytest.mark.parametrize("make", [bench.ssr2_step, bench.vlc_step])
 def test_a_step_never_waits_for_the_gpu(make, tmp_path):
     setup = bench.Setup(tmp_path, "tiny", 8, "cuda", "auto")
-    bench.prepare(setup, fill=True)
-    step = make(setup, make.__name__.replace("step", "cached"))
+    case = make.__name__.replace("step", "cached")
+    bench.prepare(setup, [case])
+    step = make(setup, case)
     torch.cuda.set_sync_debug_mode("error")
     try:
         loss = step.loss()

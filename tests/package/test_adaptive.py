@@ -9,7 +9,7 @@ from helpers import blobs, unit
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ssr2_vlc import adaptive, cluster, data, images
+from ssr2_vlc import adaptive, cluster, data, images, training
 from ssr2_vlc.encoders import load_tower
 from ssr2_vlc.eval import cluster_accuracy
 
@@ -82,4 +82,4 @@ def test_trust_grows_with_the_text_s_accuracy(image, text):
 
 def test_holding_out_leaves_every_class_a_label():
     labels = torch.tensor([0, 1, 1, -1, *[2] * 10])
-    assert labels[adaptive.hold_out(labels, 0)].tolist() == [2, 2]
+    assert labels[training.hold_out(labels, 0)].tolist() == [2, 2]
