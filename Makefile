@@ -25,5 +25,5 @@ lint: .venv/installed
 # Later releases of playwright cannot drive Firefox ESR.
 .venv/installed: requirements.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install $(PIP_FLAGS) -r requirements.txt editables hatchling hypothesis mypy open_clip_torch playwright==1.64.1 pytest pytest-xdist ruff tensorboard
+	.venv/bin/pip install $(PIP_FLAGS) -r requirements.txt editables hatchling hypothesis mypy open_clip_torch peft playwright==1.64.1 pytest pytest-xdist ruff tensorboard
 	touch $@

@@ -1,6 +1,7 @@
 """k-means, semi-supervised k-means, Ward's method and the estimate of K.
 
-Features are unit rows (N, d) and labels are (N,), -1 where unlabelled. Memory grows as N, never as N·K or N².
+Features are unit rows (N, d) and labels are (N,), -1 where unlabelled. Either may be NumPy's, and a wrong shape raises a
+ValueError. Memory grows as N, never as N·K or N².
 """
 
 import math
@@ -16,27 +17,47 @@ BLOCK = 8192  # rows at a time
 SAMPLE = 20_000  # Ward's tree, and the restarts of k-means, see at most this many rows
 TEMPERATURE = 0.04  # of a soft assignment, on cosines
 
+Array = Tensor | np.ndarray
+
+
+def _with_labels(x: Array, labels: Array | None = None) -> tuple[Tensor, Tensor]:
+    """As tensors on one device. Without labels, no row has one."""
+    x = torch.as_tensor(x)
+    labels = torch.full(x.shape[:1], -1) if labels is None else torch.as_tensor(labels)
+    if x.ndim != 2 or labels.shape != x.shape[:1]:
+        raise ValueError(f"x must be (N, d) and its labels (N,), not {tuple(x.shape)} and {tuple(labels.shape)}")
+    return x, labels.to(x.device, torch.long)
+
+
+def _with_centres(x: Array, centres: Array) -> tuple[Tensor, Tensor]:
+    x, centres = torch.as_tensor(x), torch.as_tensor(centres)
+    if x.ndim != 2 or centres.shape[1:] != x.shape[1:]:
+        raise ValueError(f"x must be (N, d) and the centres (k, d), not {tuple(x.shape)} and {tuple(centres.shape)}")
+    return x, centres.to(x)
+
 
 def sample(n: int, limit: int, seed: int = 0) -> Tensor:
     """Ascending indices of at most `limit` of n rows."""
     return torch.randperm(n, generator=torch.Generator().manual_seed(seed))[:limit].sort().values
 
 
-def class_means(x: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def class_means(x: Array, labels: Array, k: int) -> tuple[Tensor, Tensor]:
     """The means (k, d), zero for an empty class, and the sizes (k,)."""
+    x, labels = _with_labels(x, labels)
     sizes = torch.bincount(labels + 1, minlength=k + 1)[1:]
     return x.new_zeros(k + 1, x.shape[1]).index_add_(0, labels + 1, x)[1:] / sizes.clamp(min=1)[:, None], sizes
 
 
-def assign(x: Tensor, centres: Tensor) -> Tensor:
+def assign(x: Array, centres: Array) -> Tensor:
     """Each row's nearest centre (N,), by Euclidean distance."""
+    x, centres = _with_centres(x, centres)
     bias = -centres.square().sum(1) / 2
     return torch.cat([torch.addmm(bias, block, centres.T).argmax(1) for block in x.split(BLOCK)])
 
 
-def smooth(z: Tensor, k: int, anchors: Tensor | None = None) -> Tensor:
+def smooth(z: Array, k: int, anchors: Tensor | None = None) -> Tensor:
     """Each unit row plus the mean of its nearest neighbours: half as many as one of k clusters holds, and at most ten."""
-    anchors = z[sample(len(z), SAMPLE)] if anchors is None else anchors
+    z, anchors = _with_centres(z, z[sample(len(z), SAMPLE)] if anchors is None else anchors)
     count = min(10, len(anchors) // (2 * k))
     if count < 1:
         return z
@@ -48,9 +69,12 @@ def smooth(z: Tensor, k: int, anchors: Tensor | None = None) -> Tensor:
     return result
 
 
-def place(x: Tensor, centres: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def place(x: Array, centres: Array, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each row's cluster (N,) and confidence (N,), by softmax((x·centresᵀ + bias)/τ). With no bias, the nearest centre wins."""
+    x, centres = _with_centres(x, centres)
     bias = -centres.square().sum(1) / 2 if bias is None else bias
+    if bias.shape != centres.shape[:1]:
+        raise ValueError(f"the bias must be (k,) beside centres (k, d), not {tuple(bias.shape)} and {tuple(centres.shape)}")
     best = [((block @ centres.T + bias) / TEMPERATURE).softmax(1).max(1) for block in x.split(BLOCK)]
     return torch.cat([part.indices for part in best]), torch.cat([part.values for part in best])
 
@@ -79,14 +103,14 @@ def _lloyd(x: Tensor, labels: Tensor, centres: Tensor, iterations: int) -> tuple
     return centres, float(centres.double().square().sum(1) @ sizes.double())
 
 
-def kmeans(x: Tensor, k: int, labels: Tensor | None = None, seed: int = 0, restarts: int | None = None) -> tuple[Tensor, Tensor]:
+def kmeans(x: Array, k: int, labels: Array | None = None, seed: int = 0, restarts: int | None = None) -> tuple[Tensor, Tensor]:
     """The clusters (N,) and centres (k, d) of the restart with the lowest inertia.
 
     With `labels` this is GCD's semi-supervised k-means: class c is cluster c, and labelled rows stay in it. A number
     below k that no row is labelled with is a new class's. There are ten restarts by default, and down to one as N·k grows.
     Past SAMPLE rows they run on a sample, and the best is polished on all.
     """
-    labels = torch.full((len(x),), -1, device=x.device) if labels is None else labels
+    x, labels = _with_labels(x, labels)
     classes = labels[labels >= 0].unique()
     if k < len(classes):
         raise ValueError(f"k = {k} is below the {len(classes)} labelled classes")
@@ -108,10 +132,13 @@ def kmeans(x: Tensor, k: int, labels: Tensor | None = None, seed: int = 0, resta
     return torch.where(labels >= 0, labels, assign(x, centres)), centres
 
 
-def known_first(clusters: Tensor, labels: Tensor, k: int) -> Tensor:
+def known_first(clusters: Array, labels: Array, k: int) -> Tensor:
     """An order (k,) of the clusters in which the c-th is the one that best holds the labelled images of class c."""
     from scipy.optimize import linear_sum_assignment
 
+    clusters, labels = torch.as_tensor(clusters).long(), torch.as_tensor(labels).long()
+    if clusters.ndim != 1 or clusters.shape != labels.shape:
+        raise ValueError(f"clusters and labels must both be (N,), not {tuple(clusters.shape)} and {tuple(labels.shape)}")
     known = labels >= 0
     counts = torch.zeros(int(labels.max()) + 1, k).index_put_((labels[known], clusters[known]), torch.ones(()), accumulate=True)
     matched = linear_sum_assignment(counts.numpy(), maximize=True)[1].tolist()
@@ -120,7 +147,7 @@ def known_first(clusters: Tensor, labels: Tensor, k: int) -> Tensor:
 
 def _distances(x: Tensor) -> np.ndarray:
     """`pdist`, many times faster: by matrix products, in float64 so that near rows lose nothing."""
-    x = x.cpu().double()
+    x = x.detach().cpu().double()
     norms, n, start = x.square().sum(1), len(x), 0
     distances = np.empty(n * (n - 1) // 2)
     for first in range(0, n, 256):
@@ -136,9 +163,10 @@ def _distances(x: Tensor) -> np.ndarray:
 class WardTree:
     """One Ward linkage. With the rows in `order`, every cluster is a run, and each finer cut splits one run in two."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Array) -> None:
         from scipy.cluster.hierarchy import leaves_list, linkage
 
+        x = _with_labels(x)[0]
         n = len(x)
         merges = linkage(_distances(x), "ward")
         self.order = leaves_list(merges)
@@ -154,8 +182,9 @@ class WardTree:
         return torch.from_numpy(np.searchsorted(boundaries, np.argsort(self.order), side="right"))
 
 
-def ward(x: Tensor, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
+def ward(x: Array, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
     """The clusters (N,) and their means (k, d). Rows outside the sample go to the nearest mean."""
+    x = _with_labels(x)[0]
     rows = sample(len(x), SAMPLE, seed)
     cut = WardTree(x[rows]).cut(k)
     centres = class_means(x[rows], cut, k)[0]
@@ -188,11 +217,14 @@ def _repair(weights: np.ndarray, u: np.ndarray, v: np.ndarray, u_mate: np.ndarra
         u_mate[row], column = column, u_mate[row]
 
 
-def cut_scores(tree: WardTree, labels: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
+def cut_scores(tree: WardTree, labels: Array, most: int) -> Iterator[tuple[int, int]]:
     """For K = 1 to `most`: how many labelled rows the best cluster-to-class match gets right, and a bound on that at larger K.
 
     A finer cut changes two rows of the count matrix, so the previous match is repaired instead of being solved again.
     """
+    labels = np.asarray(labels)
+    if labels.shape != tree.order.shape:
+        raise ValueError(f"labels must be {tree.order.shape}, one for each of the tree's rows, not {labels.shape}")
     classes = max(int(labels.max()) + 1, 1)
     before = np.zeros((len(labels) + 1, classes), dtype=np.int32)  # class counts of the rows before each position
     np.cumsum(labels[tree.order, None] == np.arange(classes), axis=0, out=before[1:])
@@ -217,12 +249,12 @@ def cut_scores(tree: WardTree, labels: np.ndarray, most: int) -> Iterator[tuple[
         yield int(duals.sum() + v.sum()), int(live.max(0).sum())
 
 
-def silhouettes(x: Tensor, cuts: Sequence[Tensor]) -> list[float]:
+def silhouettes(x: Array, cuts: Sequence[Tensor]) -> list[float]:
     """The mean silhouette, under cosine distance, of each of a tree's cuts (N,), of which the last is the finest.
 
     A cluster's sum gives the mean distance to its rows, so one product with the finest clusters' sums serves every cut.
     """
-    finest = cuts[-1]
+    x, finest = _with_labels(x, cuts[-1])
     fine_means, fine_sizes = class_means(x, finest, int(finest.max()) + 1)
     fine_totals = fine_means * fine_sizes[:, None] @ x.T  # (clusters, N)
     values = []
@@ -245,7 +277,7 @@ class Estimate(NamedTuple):
 
 
 def estimate_k(
-    x: Tensor, labels: Tensor, at_least: int = 1, limit: int = SAMPLE, seed: int = 0, rule: str = "silhouette"
+    x: Array, labels: Array, at_least: int = 1, limit: int = SAMPLE, seed: int = 0, rule: str = "silhouette"
 ) -> Estimate:
     """VLC's estimate: cut one Ward tree at every K, and keep the cut that best matches the labelled rows.
 
@@ -256,13 +288,14 @@ def estimate_k(
     K lies between the number of old classes and half the number of rows (5,000 at most). Past `limit` rows, the tree is
     built on a random sample.
     """
+    x, labels = _with_labels(x, labels)
     if rule not in ("silhouette", "accuracy"):
         raise ValueError(f'rule must be "silhouette" or "accuracy", not {rule!r}')
     rows, clusters = sample(len(x), limit, seed), torch.full((len(x),), -1)
     least = max(at_least, int(labels.max()) + 1)
     if len(rows) <= least:
         return Estimate(least, 0.0, clusters)
-    x, known = x[rows].cpu(), labels[rows].numpy()
+    x, known = x[rows].detach().cpu(), labels[rows].cpu().numpy()
     tree, n = WardTree(x), max(int((known >= 0).sum()), 1)
     scores, best, margin = {}, 0, 0.0
     for k, (score, bound) in enumerate(cut_scores(tree, known, max(least, min(len(x) // 2, 5000))), 1):

@@ -51,11 +51,16 @@ class Split:
     old_classes: list[str]
     truth: np.ndarray | None = None
     new_classes: Sequence[str] = ()
+    groups: np.ndarray | None = None  # a name for each image, such as its domain: scores are also given for each
 
     def subset(self, index: np.ndarray) -> "Split":
-        sources, paths = [self.sources[i] for i in index], [self.paths[i] for i in index]
         return replace(
-            self, sources=sources, paths=paths, labels=self.labels[index], truth=None if self.truth is None else self.truth[index]
+            self,
+            sources=[self.sources[i] for i in index],
+            paths=[self.paths[i] for i in index],
+            labels=self.labels[index],
+            truth=None if self.truth is None else self.truth[index],
+            groups=None if self.groups is None else self.groups[index],
         )
 
 
@@ -68,7 +73,7 @@ class Pool(NamedTuple):
     classes: Sequence[str]
 
 
-def list_files(folder: Path, suffixes: Collection[str]) -> list[str]:
+def list_files(folder: Path | str, suffixes: Collection[str]) -> list[str]:
     """The files with these suffixes below a folder, sorted. Hidden files and folders (.DS_Store, ._*) are left out.
 
     A folder that can be reached in several ways is listed once, by the way with the fewest links and then the shortest.
@@ -88,7 +93,7 @@ def list_files(folder: Path, suffixes: Collection[str]) -> list[str]:
     return sorted(files)
 
 
-def list_images(folder: Path) -> list[str]:
+def list_images(folder: Path | str) -> list[str]:
     return list_files(folder, IMAGE_SUFFIXES)
 
 
@@ -240,6 +245,20 @@ n03710637 n03724870 n03729826 n03769881 n03792972 n03873416 n03877845 n03899768 
 n04153751 n04154565 n04200800 n04204238 n04229816 n04296562 n04317175 n04442312 n04456115 n04487081 n04522168 n04591157 n04596742
 n06785654 n07579787 n07590611 n07768694 n09229709 n10148035 n12144580 n13037406 n13052670
 """.split()  # noqa: SIM905
+# The official files of Flowers only number its classes. These are their usual names, in that order.
+FLOWERS = """
+pink_primrose hard-leaved_pocket_orchid canterbury_bells sweet_pea english_marigold tiger_lily moon_orchid bird_of_paradise
+monkshood globe_thistle snapdragon colt's_foot king_protea spear_thistle yellow_iris globe-flower purple_coneflower
+peruvian_lily balloon_flower giant_white_arum_lily fire_lily pincushion_flower fritillary red_ginger grape_hyacinth corn_poppy
+prince_of_wales_feathers stemless_gentian artichoke sweet_william carnation garden_phlox love_in_the_mist mexican_aster
+alpine_sea_holly ruby-lipped_cattleya cape_flower great_masterwort siam_tulip lenten_rose barbeton_daisy daffodil sword_lily
+poinsettia bolero_deep_blue wallflower marigold buttercup oxeye_daisy common_dandelion petunia wild_pansy primula sunflower
+pelargonium bishop_of_llandaff gaura geranium orange_dahlia pink-yellow_dahlia cautleya_spicata japanese_anemone
+black-eyed_susan silverbush californian_poppy osteospermum spring_crocus bearded_iris windflower tree_poppy gazania azalea
+water_lily rose thorn_apple morning_glory passion_flower lotus toad_lily anthurium frangipani clematis hibiscus columbine
+desert-rose tree_mallow magnolia cyclamen watercress canna_lily hippeastrum bee_balm ball_moss foxglove bougainvillea camellia
+mallow mexican_petunia bromelia blanket_flower trumpet_creeper blackberry_lily
+""".split()  # noqa: SIM905
 
 
 def _order(ids: str) -> list[int]:
@@ -321,8 +340,11 @@ def missing(dataset: str, root: Path, file: str) -> MissingData:
     )
 
 
-def draw_labelled(truth: np.ndarray, n_old: int, share: float = 0.5, seed: int = 0) -> np.ndarray:
+def draw_labelled(truth: np.ndarray | torch.Tensor, n_old: int, share: float = 0.5, seed: int = 0) -> np.ndarray:
     """Labels with -1 for the unlabelled: one draw of a share of all old-class images, from NumPy's legacy generator."""
+    truth = np.asarray(truth)
+    if truth.ndim != 1:
+        raise ValueError(f"truth must be (N,), not {truth.shape}")
     old = np.flatnonzero(truth < n_old)
     count = int(round(len(old) * share, 6))  # so that 0.29 of 100 is 29
     chosen = old[np.random.RandomState(seed).choice(len(old), count, replace=False)]
@@ -331,8 +353,9 @@ def draw_labelled(truth: np.ndarray, n_old: int, share: float = 0.5, seed: int =
     return labels
 
 
-def read_class_names(file: Path) -> list[str]:
+def read_class_names(file: Path | str) -> list[str]:
     """One name a line, or a table's column of names: the one below a header such as `name` or `class`, or else the first."""
+    file = Path(file)
     try:
         text = file.read_text(encoding="utf-8-sig")
     except UnicodeError as error:
@@ -369,7 +392,7 @@ def _class_ids(names: Sequence[str], classes: Sequence[str]) -> set[int]:
 
 def load_split(
     dataset: str,
-    root: Path = Path("datasets"),
+    root: Path | str = "datasets",
     known_classes: int | None = None,
     train: bool = True,
     old_classes: Sequence[str] = (),
@@ -380,7 +403,7 @@ def load_split(
 
     The old classes are those named in `old_classes`, or the first `known_classes`, or the benchmark's.
     """
-    spec = DATASETS[dataset]
+    spec, root = DATASETS[dataset], Path(root)
     try:
         pool = spec.read(root, train)
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -468,12 +491,17 @@ def view(
     return np.asarray(image)
 
 
-def balanced_batches(labelled: torch.Tensor, batch_size: int, rng: np.random.Generator) -> Iterator[torch.Tensor]:
+def balanced_batches(labelled: np.ndarray | torch.Tensor, batch_size: int, rng: np.random.Generator) -> Iterator[torch.Tensor]:
     """One epoch of pool indices, drawn with replacement so that labelled and unlabelled images are equally likely.
 
-    labelled: (N,) booleans. The last partial batch is dropped; a pool smaller than a batch gives one batch of its own size.
+    labelled: (N,) booleans, or labels with -1 for none. The last partial batch is dropped; a pool smaller than a batch gives
+    one batch of its own size.
     """
-    known = labelled.numpy()
+    known = np.asarray(labelled)
+    if known.ndim != 1:
+        raise ValueError(f"labelled must be (N,), not {known.shape}")
+    if known.dtype != bool:
+        known = known >= 0
     weights = 1 / np.where(known, known.sum(), (~known).sum())
     draws = torch.from_numpy(rng.choice(len(known), len(known), p=weights / weights.sum()))
     return iter(draws.split(batch_size)[: max(1, len(known) // batch_size)])

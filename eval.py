@@ -10,12 +10,14 @@ Runs share a row only if they differ in nothing but the seed, not even in their 
 import argparse
 import csv
 import io
+import itertools
 import json
 import re
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -30,50 +32,71 @@ HIGHER_IS_BETTER = ("all", "old", "new", "nmi", "ari", "rho", "variance_ratio", 
 Result = dict[str, Any]
 
 
-def cluster_accuracy(labels: ArrayLike, predictions: ArrayLike, is_old: ArrayLike) -> tuple[float, float, float]:
-    """(All, Old, New) in percent, under one Hungarian match of clusters to classes over all the images.
+def _vectors(**arrays: ArrayLike) -> list[np.ndarray]:
+    """As arrays (N,) of one length above 0."""
+    vectors = [np.asarray(x) for x in arrays.values()]
+    if any(x.ndim != 1 or x.shape != vectors[0].shape or not x.size for x in vectors):
+        got = ", ".join(f"{name} {x.shape}" for name, x in zip(arrays, vectors, strict=True))
+        raise ValueError(f"expected the shape (N,), with one N above 0, but got {got}")
+    return vectors
 
-    All three arguments are (N,). Images of surplus clusters count as wrong. Old or New is NaN if it has no image.
+
+def _rows_and_labels(z: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    z, labels = np.asarray(z), np.asarray(labels)
+    if z.ndim != 2 or labels.shape != z.shape[:1]:
+        raise ValueError(f"expected one label (N,) for each row (N, d), but got labels {labels.shape} for rows {z.shape}")
+    return z, labels
+
+
+def are_right(labels: ArrayLike, predictions: ArrayLike) -> np.ndarray:
+    """Which images (N,) are in their class's cluster, under one Hungarian match of clusters to classes over all of them.
+
+    Images of surplus clusters count as wrong.
     """
-    classes, clusters = (np.unique(np.asarray(x), return_inverse=True)[1] for x in (labels, predictions))
-    old = np.asarray(is_old, dtype=bool)
-    if not len(classes) == len(clusters) == len(old) > 0:
-        raise ValueError(
-            f"labels, predictions and is_old need one length above 0, not {len(classes)}, {len(clusters)} and {len(old)}"
-        )
+    classes, clusters = (np.unique(x, return_inverse=True)[1] for x in _vectors(labels=labels, predictions=predictions))
     size = max(classes.max(), clusters.max()) + 1
     counts = np.bincount(clusters * size + classes, minlength=size * size).reshape(size, size)
-    right = linear_sum_assignment(counts, maximize=True)[1][clusters] == classes
-    overall, on_old, on_new = (
-        100 * float(part.mean()) if len(part) else float("nan") for part in (right, right[old], right[~old])
-    )
+    return linear_sum_assignment(counts, maximize=True)[1][clusters] == classes
+
+
+def all_old_new(right: ArrayLike, is_old: ArrayLike) -> dict[str, float | None]:
+    """The mean of `right` (N,) in percent, over all, the old and the new entries; None where there is none."""
+    right, old = _vectors(right=right, is_old=np.asarray(is_old, dtype=bool))
+    parts = {"all": right, "old": right[old], "new": right[~old]}
+    return {name: 100 * float(part.mean()) if len(part) else None for name, part in parts.items()}
+
+
+def cluster_accuracy(labels: ArrayLike, predictions: ArrayLike, is_old: ArrayLike) -> tuple[float, float, float]:
+    """(All, Old, New) in percent, of `are_right`. All three arguments are (N,). Old or New is NaN if it has no image."""
+    labels, predictions, is_old = _vectors(labels=labels, predictions=predictions, is_old=is_old)
+    shares = all_old_new(are_right(labels, predictions), is_old).values()
+    overall, on_old, on_new = (float("nan") if share is None else share for share in shares)
     return overall, on_old, on_new
 
 
-def scores(labels: np.ndarray, predictions: np.ndarray, is_old: np.ndarray) -> dict[str, float | None]:
+def scores(labels: ArrayLike, predictions: ArrayLike, is_old: ArrayLike) -> dict[str, float | None]:
     """All, Old, New, NMI and ARI, each in percent; None where there is no image to score."""
+    labels, predictions, is_old = _vectors(labels=labels, predictions=predictions, is_old=is_old)
     nmi, ari = metrics.normalized_mutual_info_score(labels, predictions), metrics.adjusted_rand_score(labels, predictions)
-    values = *cluster_accuracy(labels, predictions, is_old), 100 * nmi, 100 * ari
-    return {
-        name: None if np.isnan(value) else float(value)
-        for name, value in zip(("all", "old", "new", "nmi", "ari"), values, strict=True)
-    }
+    return all_old_new(are_right(labels, predictions), is_old) | {"nmi": 100 * float(nmi), "ari": 100 * float(ari)}
 
 
-def same_class(neighbours: np.ndarray, labels: np.ndarray, rows: np.ndarray | None = None) -> float | None:
+def same_class(neighbours: ArrayLike, labels: ArrayLike, rows: np.ndarray | None = None) -> float | None:
     """The share of a graph's edges that join two images of one class. neighbours: k indices for each image, or each of `rows`."""
+    labels = np.asarray(labels)
+    neighbours, own = _rows_and_labels(neighbours, labels if rows is None else labels[rows])
     if not neighbours.size:
         return None
-    own = labels if rows is None else labels[rows]
     return float((labels[neighbours] == own[:, None]).mean())
 
 
-def consistency(z: np.ndarray, labels: np.ndarray, k: int = 10, rows: np.ndarray | None = None) -> float | None:
+def consistency(z: ArrayLike, labels: ArrayLike, k: int = 10, rows: np.ndarray | None = None) -> float | None:
     """ρ, by our definition: `same_class` of the cosine k-nearest-neighbour graph of unit rows z (N, d).
 
     With `rows` only their edges count. Their neighbours are still sought among all N, since within a sample of many classes
     most images would have no k classmates.
     """
+    z, labels = _rows_and_labels(z, labels)
     rows = np.arange(len(z)) if rows is None else rows
     k = min(k, len(z) - 1)
     neighbours = []
@@ -88,8 +111,9 @@ def _by_class(z: np.ndarray, labels: np.ndarray) -> Iterator[np.ndarray]:
     return (z[labels == label].astype(np.float64) for label in np.unique(labels))
 
 
-def variance_ratio(z: np.ndarray, labels: np.ndarray) -> float:
+def variance_ratio(z: ArrayLike, labels: ArrayLike) -> float:
     """The variance between classes over that within them, each summed over dimensions and images."""
+    z, labels = _rows_and_labels(z, labels)
     mean = z.mean(0, dtype=np.float64)
     between = within = 0.0
     for members in _by_class(z, labels):
@@ -112,8 +136,9 @@ def _silhouette(z: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> float | 
     return float(((other - own) / np.maximum(own, other).clip(min=1e-6) * (size > 1)).mean())
 
 
-def measures(z: np.ndarray, labels: np.ndarray, rows: np.ndarray | None = None) -> dict[str, float | None]:
+def measures(z: ArrayLike, labels: ArrayLike, rows: np.ndarray | None = None) -> dict[str, float | None]:
     """How well unit rows z (N, d) keep classes apart. Time grows as N², unless ρ and the silhouette are averaged over `rows`."""
+    z, labels = _rows_and_labels(z, labels)
     rows = np.arange(len(z)) if rows is None else rows
     return {
         "rho": consistency(z, labels, rows=rows),
@@ -125,10 +150,10 @@ def measures(z: np.ndarray, labels: np.ndarray, rows: np.ndarray | None = None) 
 # Tables
 
 
-def read_runs(folders: Iterable[Path]) -> list[Result]:
+def read_runs(folders: Iterable[Path | str]) -> list[Result]:
     """The finished runs' results. The others are named on standard error."""
     results = []
-    for folder in dict.fromkeys(folder.resolve() for folder in folders if not folder.is_file()):
+    for folder in dict.fromkeys(folder.resolve() for folder in map(Path, folders) if not folder.is_file()):
         try:
             result = json.loads((folder / "results.json").read_bytes())
             if result["format"] > FORMAT:
@@ -193,6 +218,8 @@ def method_name(result: Result) -> str:
 
 def data_name(result: Result) -> str:
     settings = result["settings"]
+    if settings.get("split"):
+        return Path(settings["split"]).stem
     if settings["dataset"] == "folder":
         return f"{Path(settings['data_root']).name}/"
     return settings["dataset"] or f"{Path(settings['unlabelled']).name}/"
@@ -210,15 +237,28 @@ def _values(runs: Sequence[Result], column: str) -> list[float]:
     return [value for run in runs if (value := lookup(run, column)) is not None]
 
 
-def spread(runs: Sequence[Result], column: str) -> str:
+class Figure(str):
+    """A cell that shows a mean and its spread. `best` sets it in bold."""
+
+    mean: float | None
+    std: float | None
+    best = False
+
+    def __new__(cls, text: str, mean: float | None = None, std: float | None = None) -> "Figure":
+        cell = super().__new__(cls, text)
+        cell.mean, cell.std = mean, std
+        return cell
+
+
+def spread(runs: Sequence[Result], column: str) -> Figure:
     values = _values(runs, column)
     if not values:
-        return "-"
-    if len(set(values)) == 1 and isinstance(values[0], int):
-        return str(values[0])
+        return Figure("-")
+    mean, std = float(np.mean(values)), float(np.std(values, ddof=1)) if len(values) > 1 else None
+    if isinstance(values[0], int) and not std:
+        return Figure(str(values[0]), mean, std)
     digits = 2 if column.startswith(("measures", "trust")) else 1
-    mean = f"{np.mean(values):.{digits}f}"
-    return f"{mean} ± {np.std(values, ddof=1):.{digits}f}" if len(values) > 1 else mean
+    return Figure(" ± ".join(f"{value:.{digits}f}" for value in (mean, std) if value is not None), mean, std)
 
 
 def published_rows() -> list[dict[str, str]]:
@@ -233,15 +273,22 @@ def _retriever_size(name: str) -> str:
 
 
 def published(result: Result) -> str:
-    """The paper's figure for this method and dataset, in the variant nearest to the run: by its flags, then its retriever."""
-    if result["changes"].keys() & {"old_classes", "labelled_share", "split_seed"}:  # no paper has that split
+    """The paper's figure for this method, dataset and backbone, in the variant nearest by its flags, then its retriever."""
+    if result["changes"].keys() & {"split", "known_classes", "old_classes", "labelled_share", "split_seed"}:  # no paper's split
         return "-"
-    settings, given, matches = result["settings"], set(flags(result)), []
+    settings, matches = result["settings"], []
+    encoder = settings.get("image_encoder", "")
+    if encoder in ("timm/vit_base_patch16_clip_224.openai", "openai/clip-vit-base-patch16"):
+        encoder = "ViT-B/16"
+    given = {*flags(result), f"--image-encoder {encoder}"}
+    usual_encoder = "facebook/dino-vitb16" if settings["method"] in ("gcd", "simgcd") else "ViT-B/16"
     retriever = settings.get("retriever", "")
-    size = _retriever_size(settings["image_encoder"] if retriever == "backbone" else retriever)
+    size = _retriever_size(encoder if retriever == "backbone" else retriever)
     for row in published_rows():
         others, _, their_retriever = row["flags"].partition("--retriever ")
         needed = {f"--{part.strip()}" for part in others.split("--") if part.strip()}
+        if "--image-encoder" not in others:
+            needed.add(f"--image-encoder {usual_encoder}")
         if (row["method"], row["dataset"]) == (settings["method"], settings["dataset"]) and needed <= given:
             their_size = _retriever_size(their_retriever) or "H/14"
             source = row["source"]
@@ -257,7 +304,10 @@ def published_table(dataset: str) -> list[list[str]]:
     if not rows:
         known = ", ".join(sorted({row["dataset"] for row in published_rows()})) or f"none, without {PUBLISHED}"
         sys.exit(f"error: no published figures are known for {dataset}: --published takes {known}")
-    quoted = [[row[key] for key in ("method", "flags", "all", "old", "new", "source")] for row in rows]
+    quoted = []
+    for row in rows:
+        figures = [Figure(row[key], *map(float, re.findall(r"[\d.]+", row[key]))) for key in ("all", "old", "new")]
+        quoted.append([row["method"], row["flags"], *figures, row["source"]])
     return [["method", "flags", "published All", "published Old", "published New", "source"], *quoted]
 
 
@@ -279,79 +329,146 @@ def table(results: Iterable[Result], columns: Sequence[str]) -> list[list[str]]:
     return [[cell for i, cell in enumerate(row) if i not in dropped] for row in [header, *rows]]
 
 
-class Best(str):
-    """A cell that `render` sets in bold."""
+class Heading(str):
+    """A wide table's heading: LaTeX sets the dataset above its columns."""
+
+    dataset: str
+    column: str
+
+    def __new__(cls, dataset: str, column: str) -> "Heading":
+        cell = super().__new__(cls, f"{dataset} {column}")
+        cell.dataset, cell.column = dataset, column
+        return cell
 
 
-def _row_label(result: Result) -> str:
-    """What a run has in common with the same experiment on other datasets."""
-    of_the_data = ("--known-classes", "--old-classes")
-    own_flags = [flag for flag in flags(result) if not flag.startswith(of_the_data)]
-    return result.get("name") or " ".join([result["settings"]["method"], *own_flags])
+def _row_label(result: Result, short: bool = False) -> str:
+    """What a run has in common with the same experiment on other datasets. With `short`, a path is its last part."""
+    method = result["settings"]["method"]
+    if result.get("name"):
+        return f"{result['name']} ({method})"
+    changes = {name: value for name, value in result["changes"].items() if name not in ("split", "known_classes", "old_classes")}
+    if short:
+        changes = {name: _short(value) if isinstance(value, str) else value for name, value in changes.items()}
+    return " ".join([method, *flags({"changes": changes})])
+
+
+def _short(value: str) -> str:
+    parts = [PureWindowsPath(part) for part in value.split(",")]  # which reads either slash
+    return ",".join(path.name if path.root else part for path, part in zip(parts, value.split(","), strict=True))
+
+
+def _mark_the_best(column: list[Figure]) -> list[Figure]:
+    """A best score of one seed, beside means of several, gets a dagger."""
+    scored = [cell for cell in column if cell.mean is not None]
+    best = max((float(cell.split()[0]) for cell in scored), default=None)
+    has_means = any(cell.std is not None for cell in scored)
+    marked = []
+    for cell in column:
+        if cell.mean is not None and float(cell.split()[0]) == best:
+            cell = Figure(cell + "†" * (has_means and cell.std is None), cell.mean, cell.std)
+            cell.best = True
+        marked.append(cell)
+    return marked
 
 
 def wide_table(results: Iterable[Result], columns: Sequence[str]) -> list[list[str]]:
-    """A row for each experiment, and the columns once for each dataset. The highest mean of each score is `Best`."""
+    """A row for each experiment, and the columns once for each dataset. The highest mean of each score is marked."""
     groups = group(results)
-    cells: dict[str, dict[str, list[Result]]] = {}  # by row, then by dataset
+    cells: dict[tuple[str, str], dict[str, list[Result]]] = {}  # by row (its label in full and as shown), then by dataset
     for runs in groups:
-        label, dataset = _row_label(runs[0]), data_name(runs[0])
+        label, shown = _row_label(runs[0]), _row_label(runs[0], short=True)
         if len({code(other[0]) for other in groups if _row_label(other[0]) == label}) > 1:
-            label += f" [code {code(runs[0])}]"
-        other = cells.setdefault(label, {}).setdefault(dataset, runs)
+            shown += f" [code {code(runs[0])}]"
+        other = cells.setdefault((label, shown), {}).setdefault(data_name(runs[0]), runs)
         if other is not runs:
             sys.exit(f"error: {other[0]['folder']} and {runs[0]['folder']} differ, and would share a cell: leave one out")
 
-    rows = {label: [label] for label in cells}
-    header = ["method"]
-    for dataset in sorted({data_name(runs[0]) for runs in groups}):
-        for column in columns:
-            header.append(f"{dataset} {column}")
-            shown = {label: spread(by_dataset.get(dataset, []), column) for label, by_dataset in cells.items()}
-            means = {label: float(cell.split()[0]) for label, cell in shown.items() if cell != "-"}
-            for label, cell in shown.items():
-                is_best = column.split(".")[-1] in HIGHER_IS_BETTER and label in means and means[label] == max(means.values())
-                rows[label].append(Best(cell) if is_best else cell)
-    return [header, *rows.values()]
+    datasets = sorted({data_name(runs[0]) for runs in groups})
+    header, rows, taken = ["method", "seeds"], [], Counter[str]()
+    for (_, shown), by_dataset in cells.items():
+        taken[shown] += 1
+        seeds = [str(len(by_dataset[dataset])) for dataset in datasets if dataset in by_dataset]
+        rows.append([shown + f" [{taken[shown]}]" * (taken[shown] > 1), seeds[0] if len(set(seeds)) == 1 else ", ".join(seeds)])
+    for dataset, column in itertools.product(datasets, columns):
+        header.append(Heading(dataset, column))
+        figures = [spread(by_dataset.get(dataset, []), column) for by_dataset in cells.values()]
+        if column.split(".")[-1] in HIGHER_IS_BETTER:
+            figures = _mark_the_best(figures)
+        for row, figure in zip(rows, figures, strict=True):
+            row.append(figure)
+    return [header, *rows]
+
+
+def _is_best(cell: str) -> bool:
+    return isinstance(cell, Figure) and cell.best
+
+
+def _notes(rows: list[list[str]]) -> list[str]:
+    has_dagger = any(_is_best(cell) and cell.endswith("†") for row in rows for cell in row)
+    return ["† one seed, beside means of several"] * has_dagger
 
 
 def _csv(rows: list[list[str]]) -> str:
-    def safe(cell: str) -> str:
-        if cell == "-":
-            return ""
-        return f"'{cell}" if cell.startswith(tuple("=+-@")) else cell  # so that a spreadsheet does not run it as a formula
+    """A figure's mean and standard deviation are plain numbers, in columns of their own."""
 
+    def written(cell: str) -> list[str]:
+        if isinstance(cell, Figure):
+            return ["" if value is None else f"{value:.10g}" for value in (cell.mean, cell.std)]
+        if cell == "-":
+            return [""]
+        return [f"'{cell}" if cell.startswith(tuple("=+-@")) else cell]  # so that a spreadsheet does not run it as a formula
+
+    header = []
+    for name, cell in zip(rows[0], rows[1], strict=True):
+        header += [name, f"{name} std"] if isinstance(cell, Figure) else [name]
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(safe, row) for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(
+        [part for cell in row for part in written(cell)] for row in [header, *rows[1:]]
+    )
     return text.getvalue().rstrip("\n")
 
 
 def _latex(rows: list[list[str]]) -> str:
+    """It needs the package booktabs."""
     special = {c: rf"\{c}" for c in "&%$#_{}"}
-    special |= {"\\": r"\textbackslash{}", "~": r"\~{}", "^": r"\^{}", "±": r"$\pm$", "²": "$^2$"}
+    special |= {"\\": r"\textbackslash{}", "~": r"\~{}", "^": r"\^{}", "±": r"$\pm$", "²": "$^2$", "†": r"$^\dagger$"}
 
     def written(cell: str) -> str:
         text = cell.translate(str.maketrans(special)).replace("--", "-{}-")
-        return rf"\textbf{{{text}}}" if isinstance(cell, Best) else text
+        return rf"\textbf{{{text}}}" if _is_best(cell) else text
 
-    head, *body = (" & ".join(map(written, row)) + r" \\" for row in rows)
-    begin = rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}"
-    return "\n".join([begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"])
+    def line(cells: Iterable[str]) -> str:
+        return " & ".join(cells) + r" \\"
+
+    header, *body = rows
+    lines = [rf"\begin{{tabular}}{{{''.join('c' if isinstance(cell, Figure) else 'l' for cell in body[0])}}}", r"\toprule"]
+    if spans := Counter(cell.dataset for cell in header if isinstance(cell, Heading)):
+        above, rules, last = [""] * (len(header) - spans.total()), "", len(header) - spans.total()
+        for dataset, span in spans.items():
+            above.append(rf"\multicolumn{{{span}}}{{c}}{{{written(dataset)}}}")
+            rules += rf"\cmidrule(lr){{{last + 1}-{last + span}}}"
+            last += span
+        lines += [line(above), rules]
+    lines += [line(written(cell.column if isinstance(cell, Heading) else cell) for cell in header), r"\midrule"]
+    lines += [*(line(map(written, row)) for row in body), r"\bottomrule"]
+    lines += [line([rf"\multicolumn{{{len(header)}}}{{l}}{{{written(note)}}}"]) for note in _notes(rows)]
+    return "\n".join([*lines, r"\end{tabular}"])
 
 
 def _markdown(rows: list[list[str]]) -> str:
     def written(cell: str) -> str:
         text = cell.replace("|", r"\|").replace("<", r"\<")
-        return f"**{text}**" if isinstance(cell, Best) else text
+        return f"**{text}**" if _is_best(cell) else text
 
     head, *body = ("| " + " | ".join(map(written, row)) + " |" for row in rows)
-    return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
+    return "\n\n".join(["\n".join([head, "|---" * len(rows[0]) + "|", *body]), *_notes(rows)])
 
 
 def _text(rows: list[list[str]]) -> str:
-    rows = [[f"*{cell}*" if isinstance(cell, Best) else cell for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows)
+    shown = [[f"*{cell}*" if _is_best(cell) else cell for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in shown]
+    return "\n".join(lines + _notes(rows))
 
 
 def render(rows: list[list[str]], style: str) -> str:

@@ -1,7 +1,8 @@
 """Every loss of SSR²-GCD, VLC and their baselines, as plain functions of tensors.
 
 Embeddings must have unit-length rows: nothing here normalises them. A batch of B images has 2B rows, all first views and
-then all second views. A label of -1 means "none". Labels may stay on the CPU, which spares a GPU from synchronising.
+then all second views. A label of -1 means "none". Labels may be NumPy's, or stay on the CPU, which spares a GPU from
+synchronising. A wrong shape raises a ValueError.
 
 References: the SSR²-GCD appendix and released code (hewei98/SSR2-GCD); "Visual category discovery via linguistic
 anchoring" (VLC); GCD, SimGCD, TextGCD and GET for the baselines.
@@ -13,7 +14,23 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from numpy import ndarray
 from torch import Tensor
+
+Labels = Tensor | ndarray
+_TWO_VIEWS = ". A batch of B images has 2B rows, and as many labels: labels.repeat(2)"
+
+
+def _check(**inputs: tuple[Tensor, str]) -> None:
+    """Each tensor must have its pattern's axes, such as "n d", and an axis must have one length throughout."""
+    lengths: dict[str, int] = {}
+    for tensor, pattern in inputs.values():
+        axes = list(zip(pattern.split(), tensor.shape, strict=False))
+        fits = all(lengths.setdefault(axis, length) == length for axis, length in axes)
+        if not fits or tensor.ndim != len(pattern.split()) or lengths.get("2B", 0) % 2:
+            wanted = ", ".join(f"{name} ({', '.join(pattern.split())})" for name, (_, pattern) in inputs.items())
+            got = ", ".join(f"{name} {tuple(tensor.shape)}" for name, (tensor, _) in inputs.items())
+            raise ValueError(f"expected the shapes {wanted}, but got {got}" + _TWO_VIEWS)
 
 
 def _precise(x: Tensor) -> Tensor:
@@ -93,6 +110,7 @@ class _WeightedLogdet(torch.autograd.Function):
 
 def coding_rate(z: Tensor, eps: float = 0.5) -> Tensor:
     """Expansion R(Z) = ½·logdet(I + d/(nε)·ZᵀZ) of unit rows z (n, d), in at least float32. ε is not squared."""
+    _check(z=(z, "n d"))
     n, d = z.shape
     with torch.autocast(z.device.type, enabled=False):
         z = _precise(z)
@@ -100,21 +118,21 @@ def coding_rate(z: Tensor, eps: float = 0.5) -> Tensor:
         return _logdet(_cholesky(gram * (d / (max(n, 1) * eps)))) / 2
 
 
-def class_coding_rate(z: Tensor, membership: Tensor, eps: float = 0.5) -> Tensor:
+def class_coding_rate(z: Tensor, membership: Labels, eps: float = 0.5) -> Tensor:
     """Compression Rc(Z, P) = Σⱼ nⱼ/(2n)·logdet(I + d/(nⱼε)·Zᵀ·Diag(Pⱼ)·Z), with nⱼ = Σᵢ Pᵢⱼ + 1e-8.
 
     z: unit rows (n, d). membership: P (n, K), or labels (n,). Computed in at least float32; 0 for no rows.
     """
+    membership = torch.as_tensor(membership)
+    _check(z=(z, "n d"), membership=(membership, "n" if membership.ndim == 1 else "n K"))
     n, d = z.shape
-    if len(membership) != n:
-        raise ValueError(f"z {tuple(z.shape)} and membership {tuple(membership.shape)} need the same number of rows")
     with torch.autocast(z.device.type, enabled=False):
         z = _precise(z)
         if n == 0:
             return z.sum()
         if membership.ndim == 1 and n <= 2 * d:
             # Hard classes are diagonal blocks of one Gram matrix, so one factorisation holds every determinant.
-            same = _beside(membership[:, None] == membership, z)
+            same = _beside(membership.unsqueeze(1) == membership, z)
             size = same.sum(1).to(z.dtype) + 1e-8
             factor = _cholesky(z @ z.T * same * (d / (size * eps)))
             return (size * factor.diagonal().log()).sum() / n
@@ -127,18 +145,22 @@ def class_coding_rate(z: Tensor, membership: Tensor, eps: float = 0.5) -> Tensor
         return (size * logdets).sum() / (2 * n)
 
 
-def ssr2_terms(z: Tensor, labels: Tensor, membership: Tensor | None = None, eps: float = 0.5) -> tuple[Tensor, Tensor]:
+def ssr2_terms(z: Tensor, labels: Labels, membership: Labels | None = None, eps: float = 0.5) -> tuple[Tensor, Tensor]:
     """The two terms of the SSR² loss, (expansion, compression). Their sum is negative when all is well.
 
     z: unit rows (2B, d). labels: (2B,). membership: (2B, K) or clusters (2B,), read on unlabelled rows; None in the warm-up.
         warm-up:  -R(all)/(2B),  Rc(labelled)/B
         after it: -R(all)/(2B),  [Rc(labelled) + Rc(unlabelled, membership)]/(2B)
     """
+    labels = torch.as_tensor(labels)
+    _check(z=(z, "n d"), labels=(labels, "n"))
     known = labels >= 0
     compression = class_coding_rate(_rows(z, known), labels[known], eps)
     if membership is None:
         compression = 2 * compression
     else:
+        membership = torch.as_tensor(membership)
+        _check(z=(z, "n d"), membership=(membership, "n" if membership.ndim == 1 else "n K"))
         compression = compression + class_coding_rate(_rows(z, ~known), _rows(membership, ~known), eps)
     return -coding_rate(z, eps) / len(z), compression / len(z)
 
@@ -146,9 +168,10 @@ def ssr2_terms(z: Tensor, labels: Tensor, membership: Tensor | None = None, eps:
 # Classifiers and co-teaching
 
 
-def label_loss(logits: Tensor, labels: Tensor, temperature: float = 0.1) -> Tensor:
+def label_loss(logits: Tensor, labels: Labels, temperature: float = 0.1) -> Tensor:
     """Mean CE(logits/τ, label) over the rows that have a label, 0 if none has. logits: (n, K). labels: (n,)."""
-    labels = _beside(labels, logits)
+    labels = _beside(torch.as_tensor(labels), logits).long()
+    _check(logits=(logits, "n K"), labels=(labels, "n"))
     total = F.cross_entropy(_precise(logits) / temperature, labels, ignore_index=-1, reduction="sum")
     return total / (labels >= 0).sum().clamp(min=1)
 
@@ -160,7 +183,7 @@ def teacher_temperature(epoch: int, start: float = 0.035, end: float = 0.02) -> 
 
 def classifier_loss(
     logits: Tensor,
-    labels: Tensor,
+    labels: Labels,
     teacher: float,
     student: float = 0.05,
     supervised_weight: float = 0.2,
@@ -171,6 +194,7 @@ def classifier_loss(
     Distillation is the cross-entropy from the other view's detached softmax(logits/teacher) to p = softmax(logits/student);
     p̄ is the mean of p over the rows.
     """
+    _check(logits=(logits, "2B K"), labels=(torch.as_tensor(labels), "2B"))
     n, k = logits.shape
     logits = _precise(logits)
     log_p = (logits / student).log_softmax(1)
@@ -189,6 +213,7 @@ def select_confident(logits: Tensor | Iterable[Tensor], per_class: int, temperat
     """
     scores, rows, n = torch.empty(0), torch.empty(0, dtype=torch.long), 0
     for block in [logits] if isinstance(logits, Tensor) else logits:
+        _check(logits=(block, "N K"))
         p = (_precise(block) / temperature).softmax(1).T  # (K, rows)
         index = torch.arange(n, n + len(block), device=p.device).expand_as(p)
         if n:
@@ -211,15 +236,18 @@ def _pair_loss(similarity: Tensor) -> Tensor:
 
 def info_nce(z: Tensor, temperature: float = 1.0) -> Tensor:
     """GCD's Lᵤ: the mean of -log(exp(zᵢ·zᵢ'/τ) / Σ_{j≠i} exp(zᵢ·zⱼ/τ)). z: unit rows (2B, d)."""
+    _check(z=(z, "2B d"))
     return _pair_loss(z @ z.T / temperature)
 
 
-def vlc_supervised_loss(v: Tensor, labels: Tensor, temperature: float = 0.07, supcon: bool = False) -> Tensor:
+def vlc_supervised_loss(v: Tensor, labels: Labels, temperature: float = 0.07, supcon: bool = False) -> Tensor:
     """VLC's Eq. 1: the mean over i, and over the other rows p of i's class, of -log(exp(vᵢ·vₚ/τ) / Σⱼ exp(vᵢ·vⱼ/τ)).
 
     j runs over the other classes, as printed, so the value can be negative. With `supcon` it runs over all rows but i,
     which is GCD's Lₛ. v: unit rows (n, d). labels: (n,). Unlabelled rows take no part, nor does an anchor with no p or no j.
     """
+    labels = torch.as_tensor(labels)
+    _check(v=(v, "n d"), labels=(labels, "n"))
     v, labels = _precise(_rows(v, labels >= 0)), _beside(labels[labels >= 0], v)
     similarity = v @ v.T / temperature
     same = labels[:, None] == labels
@@ -231,19 +259,22 @@ def vlc_supervised_loss(v: Tensor, labels: Tensor, temperature: float = 0.07, su
     return (per_row * valid).sum() / valid.sum().clamp(min=1)
 
 
-def contrastive_loss(z: Tensor, labels: Tensor, supervised_weight: float = 0.35) -> Tensor:
+def contrastive_loss(z: Tensor, labels: Labels, supervised_weight: float = 0.35) -> Tensor:
     """GCD's (1-λ)·Lᵤ + λ·Lₛ, at τ = 1 and 0.07. z: unit rows (2B, d). labels: (2B,)."""
+    _check(z=(z, "2B d"), labels=(torch.as_tensor(labels), "2B"))
     return (1 - supervised_weight) * info_nce(z) + supervised_weight * vlc_supervised_loss(z, labels, supcon=True)
 
 
 def cross_fusion_loss(v: Tensor, t: Tensor, temperature: float = 1.0) -> Tensor:
     """VLC's Eq. 2: InfoNCE on the similarity vᵢ·vⱼ + tᵢ·tⱼ + cᵢ·cⱼ, with c = v + t. v, t: unit rows (2B, d)."""
+    _check(v=(v, "2B d"), t=(t, "2B d"))
     fused = torch.cat([v, t, v + t], 1)
     return _pair_loss(fused @ fused.T / temperature)
 
 
 def separate_fusion_loss(v: Tensor, t: Tensor, temperature: float = 1.0) -> Tensor:
     """VLC's Table 3, row 3: the three terms of Eq. 2 as three InfoNCE losses, summed. v, t: unit rows (2B, d)."""
+    _check(v=(v, "2B d"), t=(t, "2B d"))
     return info_nce(v, temperature) + info_nce(t, temperature) + info_nce(v + t, temperature)
 
 
@@ -252,14 +283,17 @@ def separate_fusion_loss(v: Tensor, t: Tensor, temperature: float = 1.0) -> Tens
 
 def clip_loss(v: Tensor, t: Tensor, scale: float = 100.0) -> Tensor:
     """TextGCD's alignment, image to text: the mean of -log(exp(s·vᵢ·tᵢ) / Σⱼ exp(s·vᵢ·tⱼ)). v, t: unit rows (2B, d)."""
+    _check(v=(v, "n d"), t=(t, "n d"))
     return F.cross_entropy(scale * _precise(v @ t.T), torch.arange(len(v), device=v.device))
 
 
-def cico_loss(v: Tensor, t: Tensor, labels: Tensor, temperature: float = 0.4) -> Tensor:
+def cico_loss(v: Tensor, t: Tensor, labels: Labels, temperature: float = 0.4) -> Tensor:
     """CICO (SSR²-GCD's Eq. 13): the mean of ½·(KL(sᵗ‖sᵛ) + KL(sᵛ‖sᵗ)). v, t: unit rows (2B, d). labels: (2B,).
 
     s is the softmax of a row's cosines, over τ, to its modality's anchors: the detached means of the batch's labelled classes.
     """
+    labels = torch.as_tensor(labels)
+    _check(v=(v, "n d"), t=(t, "n e"), labels=(labels, "n"))
     members = _beside(labels[labels >= 0].unique()[:, None] == labels, v)  # (classes, 2B)
     log_v, log_t = (
         (z @ F.normalize(members.to(z.dtype) @ z.detach(), dim=1).T / temperature).log_softmax(1)

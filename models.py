@@ -8,6 +8,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+def _check(**inputs: tuple[Tensor, str]) -> None:
+    """Each tensor must have its pattern's axes, such as "n d", and an axis must have one length throughout."""
+    lengths: dict[str, int] = {}
+    for tensor, pattern in inputs.values():
+        axes = list(zip(pattern.split(), tensor.shape, strict=False))
+        fits = all(lengths.setdefault(axis, length) == length for axis, length in axes)
+        if not fits or tensor.ndim != len(pattern.split()):
+            wanted = ", ".join(f"{name} ({', '.join(pattern.split())})" for name, (_, pattern) in inputs.items())
+            got = ", ".join(f"{name} {tuple(tensor.shape)}" for name, (tensor, _) in inputs.items())
+            raise ValueError(f"expected the shapes {wanted}, but got {got}")
+
+
+def is_plain(layer: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
+    """Whether nothing wraps, patches or hooks the layer, so that a shortcut may read its weights instead of calling it."""
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    return type(layer) is kind and "forward" not in vars(layer) and not any(hooks)
+
+
 class Classifier(nn.Module):
     """A bias-free, weight-normalised linear layer: logits = gain · cos(z, weight). Unit rows (n, d) -> (n, K)."""
 
@@ -17,6 +35,7 @@ class Classifier(nn.Module):
         self.gain = nn.Parameter(torch.ones(classes), requires_grad=train_gain)
 
     def forward(self, z: Tensor) -> Tensor:
+        _check(z=(z, "n d"), weight=(self.weight, "K d"))
         return z @ F.normalize(self.weight, dim=1).T * self.gain
 
     @torch.no_grad()
@@ -33,6 +52,7 @@ def vote(
 
     The paper has τ = 1, which leaves the vote too flat for a confidence, so that is always read at τ = 0.04.
     """
+    _check(**{modality: (x, f"N d_{modality}") for modality, x in z.items()})
 
     def tally(logits: tuple[Tensor, ...], temperature: float) -> Tensor:
         weighted = [trust[modality] * (x / temperature).softmax(1) for modality, x in zip(z, logits, strict=True)]
@@ -62,6 +82,7 @@ class ProjectionHead(nn.Module):
         self.last = Classifier(out, wide, train_gain=False) if wide else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
+        _check(x=(x, "n d"))
         return F.normalize(self.last(F.normalize(self.mlp(x), dim=1)), dim=1)
 
 
@@ -87,7 +108,13 @@ class Attention(nn.Module):
 
         `frozen_tokens` act as if joined to the end of `tokens`. Kept apart, they are spared a gradient.
         """
+        _check(query=(query, "n d"), tokens=(tokens, "n T e"))
+        if frozen_tokens is not None:
+            _check(tokens=(tokens, "n T e"), frozen_tokens=(frozen_tokens, "n P e"))
         q = self.q(query).unflatten(1, (self.heads, -1))  # (n, H, dim/H)
+        if not (is_plain(self.k) and is_plain(self.v)):
+            return self._unfolded(q, tokens if frozen_tokens is None else torch.cat([tokens, frozen_tokens.to(tokens)], 1))
+
         folded = torch.einsum("nhe,hed->nhd", q * q.shape[2] ** -0.5, self.k.weight.unflatten(0, (self.heads, -1)))
         if frozen_tokens is None:
             weights = (folded @ tokens.mT).softmax(2)  # (n, H, T)
@@ -98,6 +125,11 @@ class Attention(nn.Module):
             pooled = weights[..., :count] @ tokens + weights[..., count:] @ frozen_tokens
         values = torch.einsum("nhd,hed->nhe", pooled, self.v.weight.unflatten(0, (self.heads, -1)))
         return self.out(values.flatten(1) + self.v.bias), weights.mean(1)
+
+    def _unfolded(self, q: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = (layer(tokens).unflatten(2, (self.heads, -1)) for layer in (self.k, self.v))
+        weights = torch.einsum("nhe,nthe->nht", q * q.shape[2] ** -0.5, k).softmax(2)
+        return self.out(torch.einsum("nht,nthe->nhe", weights, v).flatten(1)), weights.mean(1)
 
 
 class ImagePrototype(nn.Module):
@@ -116,6 +148,7 @@ class ImagePrototype(nn.Module):
             nn.init.zeros_(self.attention.out.weight)
 
     def forward(self, tokens: Tensor, frozen_tokens: Tensor | None = None) -> Tensor:
+        _check(tokens=(tokens, "n T d"))
         h = tokens[:, 0]
         if self.attention is None:
             return F.normalize(self.head(h).float(), dim=1)
@@ -136,6 +169,7 @@ class TextPrototype(nn.Module):
         self.head = ProjectionHead(word_dim, dim) if kind == "mean-head" else nn.Identity()
 
     def forward(self, h: Tensor, words: Tensor) -> tuple[Tensor, Tensor]:
+        _check(h=(h, "n d"), words=(words, "n k e"))
         if self.attention is None:
             t, weights = self.head(words.mean(1)), words.new_full(words.shape[:2], 1 / words.shape[1])
         else:

@@ -6,14 +6,47 @@ Of the run only its folder is needed. The pretrained encoders are loaded again b
 """
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import ssr2_vlc
+from ssr2_vlc import photos, runs
 from ssr2_vlc.config.settings import CACHE_DIR, option
+from ssr2_vlc.data import DataError
+from ssr2_vlc.outputs.writing import COLUMNS, write_predictions
 from ssr2_vlc.system import one_line_errors
-from ssr2_vlc.trained import predict
 
 ENCODERS = ("image_encoder", "text_encoder", "retriever", "encoders")
+
+
+def _check_out(out: Path, folder: Path) -> None:
+    """Only an earlier file of predictions is ever overwritten, and none that the run reads or wrote."""
+    if out.suffix.lower() != ".csv":
+        raise DataError(f"--out {out} must be a .csv file: give another name")
+    if not out.exists() or not out.stat().st_size:
+        return
+    settings = runs.read_json(folder / "results.json")["settings"] if (folder / "results.json").exists() else {}
+    read_by_the_run = [Path(value) for value in settings.values() if isinstance(value, str) and os.path.isabs(value)]
+    if any(os.path.exists(file) and out.samefile(file) for file in [folder / "predictions.csv", *read_by_the_run]):
+        raise DataError(f"--out {out} is one of the run's own files, and would be overwritten: give another name")
+    with out.open("rb") as stream:
+        if not stream.readline().startswith(",".join(COLUMNS).encode()):
+            raise DataError(
+                f"--out {out} holds something other than predict.py wrote, and would be overwritten: give another name"
+            )
+
+
+def _readable(inputs: Sequence[str]) -> list[str]:
+    """The images among these files and below these folders. The others are named."""
+    if absent := [name for name in inputs if not os.path.exists(name)]:
+        raise DataError(f"{absent[0]} does not exist: check the path")
+    listed = (photos.list_photos(Path(name)) if os.path.isdir(name) else [name] for name in map(os.path.abspath, inputs))
+    hashes, skipped = photos.readable(list(dict.fromkeys(path for group in listed for path in group)))
+    photos.announce(skipped, len(skipped))
+    if not hashes:
+        raise DataError(f"{inputs[0]} holds no readable image: give image files or folders of them")
+    return list(hashes)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -28,7 +61,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     local = {name: value for name in ("device", "cache_dir", *ENCODERS) if (value := getattr(args, name))}
     with one_line_errors():
-        print(f"{predict(args.run, args.images, args.out, **local):,} images: {args.out}")
+        _check_out(args.out, args.run)
+        paths = _readable(args.images)
+        write_predictions(args.out, ssr2_vlc.load(args.run, **local).predict(paths))
+        print(f"{len(paths):,} images: {args.out}")
 
 
 if __name__ == "__main__":

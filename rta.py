@@ -52,15 +52,17 @@ def _marks() -> str:
     return "".join(mark for mark in map(chr, range(0x10000)) if unicodedata.category(mark).startswith("M"))
 
 
-def read_lexicon(file: Path) -> list[str]:
+def read_lexicon(file: Path | str) -> list[str]:
     """One entry a line, or of a .csv file the first column. There is no header."""
+    file = Path(file)
     with file.open(encoding="utf-8-sig", newline="") as stream:
         entries = [row[0] for row in csv.reader(stream) if row] if file.suffix == ".csv" else list(stream)
     return [clean(entry) for entry in entries if entry.strip()]
 
 
-def published_lexicon(name: str, folder: Path) -> list[str]:
+def published_lexicon(name: str, folder: Path | str) -> list[str]:
     """One of the files of LEXICON_SHA256, downloaded into `folder` on first use."""
+    folder = Path(folder)
     file = folder / name
     if not file.exists():
         cure = "give the same command again, or give --tags and --attributes files, or use --preset small"
@@ -85,11 +87,13 @@ def wordnet(field: str) -> dict[str, str]:
     return {key: text.split("," if field == "lemma" else ";")[0].strip() for key, text in rows}
 
 
-def word_memory(captions: Path | Iterable[str], limit: int = 1_000_000) -> list[str]:
+def word_memory(captions: Path | str | Iterable[str], limit: int = 1_000_000) -> list[str]:
     """The distinct lower-case words of the captions, sorted; past `limit`, the most frequent. A file is streamed.
 
     Web addresses and file names are passed over, so a table of address and caption, like CC12M's, can be given as it is.
     """
+    if isinstance(captions, str):
+        captions = Path(captions)
     counts: Counter[str] = Counter()
     word = re.compile(rf"[^\W\d_](?:[^\W\d_]|[{_marks()}])+")
     with captions.open(encoding="utf-8-sig") if isinstance(captions, Path) else contextlib.nullcontext(captions) as lines:
@@ -120,9 +124,22 @@ def without_names(entries: Sequence[str], names: Iterable[str], single_words: bo
 # Retrieval and aggregation
 
 
+def _check(**inputs: tuple[Tensor, str]) -> None:
+    """Each tensor must have its pattern's axes, such as "n d", and an axis must have one length throughout."""
+    lengths: dict[str, int] = {}
+    for tensor, pattern in inputs.values():
+        axes = list(zip(pattern.split(), tensor.shape, strict=False))
+        fits = all(lengths.setdefault(axis, length) == length for axis, length in axes)
+        if not fits or tensor.ndim != len(pattern.split()):
+            wanted = ", ".join(f"{name} ({', '.join(pattern.split())})" for name, (_, pattern) in inputs.items())
+            got = ", ".join(f"{name} {tuple(tensor.shape)}" for name, (tensor, _) in inputs.items())
+            raise ValueError(f"expected the shapes {wanted}, but got {got}")
+
+
 @torch.no_grad()
 def nearest(queries: Tensor, keys: Tensor, k: int) -> Tensor:
     """Indices (n, k) of each query's nearest keys by cosine, in rank order. queries (n, d) and keys (m, d): unit rows."""
+    _check(queries=(queries, "n d"), keys=(keys, "m d"))
     blocks = queries.split(max(1, 2**25 // len(keys)))  # bounds the similarity matrix, whatever n is
     index = torch.empty(len(queries), min(k, len(keys)), dtype=torch.long, device=keys.device)
     for block, rows in zip(blocks, index.split(len(blocks[0])), strict=True):
@@ -135,6 +152,7 @@ def aggregate(base: Tensor, tags: Tensor, attributes: Tensor, alpha: float = 0.5
 
     base: (n, d). tags, attributes: (n, c, d), in rank order. Each prompt's embedding is normalised first. -> unit rows (n, d)
     """
+    _check(base=(base, "n d"), tags=(tags, "n c d"), attributes=(attributes, "n a d"))
 
     def ranked(prompts: Tensor) -> Tensor:
         prompts = F.normalize(prompts, dim=2)
@@ -173,4 +191,6 @@ def mean_words(queries: Tensor, keys: Tensor, k: int) -> Tensor:
 
 def swap_words(words: Tensor, swap: Tensor) -> Tensor:
     """VLC's text swap: the two views of the images marked in `swap` (B,) exchange their words (2B, k)."""
+    if swap.ndim != 1 or words.ndim != 2 or len(words) != 2 * len(swap):
+        raise ValueError(f"words must be (2B, k) and swap (B,), not {tuple(words.shape)} and {tuple(swap.shape)}")
     return torch.where(swap.repeat(2)[:, None], words.roll(len(swap), 0), words)

@@ -16,10 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssr2_vlc import adaptive, baselines, cluster, config, experiment, losses, system, training
+from ssr2_vlc import adaptive, baselines, config, experiment, losses, system, training
 from ssr2_vlc.config import Settings
-from ssr2_vlc.datasets import Sets
 from ssr2_vlc.encoders.tower import Tail
+from ssr2_vlc.features.cache import CachedImages
 from ssr2_vlc.features.retrieval import RetrievedText
 from ssr2_vlc.features.text import Prompts
 from ssr2_vlc.models import Classifier, vote
@@ -63,6 +63,14 @@ class Model(nn.Module):
         if self.head:
             z = {"image": self.head(h["image"])}
         return z, logits
+
+
+def embeddings(tails: Any, images: CachedImages, prompts: Prompts | None) -> Modal:
+    """Every image's unit embeddings (N, d), unaugmented."""
+    z = {"image": F.normalize(images.embed(tails["image"]), dim=1)}
+    if prompts:
+        z["text"] = prompts.embed(tails["text"])
+    return z
 
 
 def loss_terms(
@@ -141,24 +149,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         towers = {"image": features.tower("image")}
         if settings.has_text:
             towers["text"] = features.tower("text")
-        text = RetrievedText(features, towers.get("text"), pool, run.dropped_names)
-        images, prompts = features.image_tokens(towers["image"], pool, settings.views), text.prompts
+        text = RetrievedText(features, towers.get("text"), run.images, run.dropped_names)
+        tokens = run.images.map(lambda part: features.image_tokens(towers["image"], part, settings.views * (part is pool)))
+        images, prompts = tokens.pool, text.prompts.pool
 
-        pretrained = images.embed(towers["image"].tail)
-        frozen = {"image": F.normalize(pretrained, dim=1)}
-        if prompts:
-            frozen["text"] = prompts.embed(towers["text"].tail)
-        k = run.number_of_classes(frozen["image"])
-        model = Model(settings, {modality: tower.tail for modality, tower in towers.items()}, k).to(features.device)
-        loaded = run.initialise(model)
+        tails = {modality: tower.tail for modality, tower in towers.items()}
+        frozen = tokens.map(functools.partial(embeddings, tails), text.prompts)
+        pretrained = images.embed(tails["image"])
+        k = run.number_of_classes(frozen.pool["image"])
+        model = Model(settings, tails, k).to(features.device)
+        run.initialise(model)
+        inherited = run.inherit_classes(model.classifiers, lambda: embeddings(tails, images, None)["image"])
 
         @functools.lru_cache(1)
         def embed(epoch: int) -> Modal:
-            """Every image's unit embeddings, unaugmented. One pass before an epoch serves the teacher and the curves."""
-            z = {"image": F.normalize(images.embed(model.tails["image"]), dim=1)}
-            if prompts:
-                z["text"] = prompts.embed(model.tails["text"])
-            return z
+            """One pass over the pool before an epoch serves the teacher and the curves."""
+            return embeddings(tails, images, prompts)
 
         def predict(z: Modal) -> tuple[Tensor, Tensor]:
             return vote(model.classifiers, z, teacher.trust(z), adaptive.vote_temperature(settings))
@@ -166,7 +172,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         teacher: CoTeaching | adaptive.Teacher = CoTeaching(model, pool.labels, k)
         if settings.recipe == "adaptive":
             teacher = adaptive.Teacher(settings, model, pool, k)
-            changes = teacher.initialise(images, prompts, pretrained, loaded)  # of the image projection and the classifiers
+            changes = teacher.initialise(images, prompts, pretrained, inherited)  # of the image projection and the classifiers
             settings = run.adjust(changes)
         optimizer = training.make_optimizer(settings, model)
         log = training.LossLog(settings, run.board)
@@ -194,21 +200,20 @@ def main(argv: Sequence[str] | None = None) -> None:
             run.folder.checkpoint(epoch + 1, model, optimizer)
 
         # The last epoch's two classifiers vote. The adaptive recipe clusters once more instead, with all labels.
-        z = embed(settings.epochs)
-        trust = teacher.trust(z)
-        clusters, confidence = predict(z)
+        z = tokens.map(functools.partial(embeddings, tails), text.prompts)
+        trust = teacher.trust(z.pool)
         if run.has_curves:
-            run.record_curves(settings.epochs, z, clusters)
-        answers, stored = None, {}
-        if settings.recipe == "adaptive":
-            fit = adaptive.discover(settings, adaptive.fuse(z, trust), pool, k)
-            answers, stored = fit.answers, fit.model.tensors()
+            run.record_curves(settings.epochs, z.pool, predict(z.pool)[0])
+        clusters, confidence = vote(model.classifiers, z.scored, trust, adaptive.vote_temperature(settings))
+        answers, stored = None, dict[str, Tensor]()
+        if isinstance(teacher, adaptive.Teacher):
+            answers, stored = teacher.final_answers(z, trust)
             clusters, confidence = answers.clusters, answers.confidence
 
         run.folder.checkpoint(settings.epochs, model, optimizer, stored, k=k, trust=trust, lexicons=text.lexicons)
-        baseline = system.on_first(lambda: cluster.kmeans(frozen["image"], k, pool.labels, settings.seed)[0])
+        baseline = baselines.frozen_clusters(frozen.map(lambda part: part["image"]), pool.labels, k, settings.seed)
         summary = text.summary | teacher.summary | teacher.figures | {"trust": trust}
-        run.finish(Outcome(k, clusters, confidence, Sets(z, z, z), frozen, baseline, text.vocabulary, summary, answers))
+        run.finish(Outcome(k, clusters, confidence, z, frozen.scored, baseline, text.vocabulary, summary, answers))
 
 
 if __name__ == "__main__":

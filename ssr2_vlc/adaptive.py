@@ -5,7 +5,7 @@ classifies labelled images whose labels were held out. Labels are -1 where unlab
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,22 +15,24 @@ from torch import Tensor
 from ssr2_vlc import system
 from ssr2_vlc.cluster import BLOCK, SAMPLE, TEMPERATURE, assign, class_means, sample, smooth
 from ssr2_vlc.config import Settings
+from ssr2_vlc.datasets import Sets
 from ssr2_vlc.features.cache import CachedImages
 from ssr2_vlc.features.text import Prompts
 from ssr2_vlc.images import Images
 from ssr2_vlc.training import hold_out
 
 if TYPE_CHECKING:
-    from ssr2_vlc.discovery import Fit
+    from ssr2_vlc.discovery import Answers, Fit
 
 
-def discover(settings: Settings, x: Tensor, pool: Images, k: int | None) -> Fit:
+def discover(settings: Settings, x: Tensor, pool: Images, k: int | None, n_old: int = 0) -> Fit:
     """discover.py's clustering of the pool's embeddings x (N, d), under the run's switches."""
     from ssr2_vlc import discovery  # the papers' recipes do without it
 
     balance = {"auto": None, "on": True, "off": False}[settings.balance]
     switches = discovery.Switches(settings.whiten != "off", settings.smooth != "off", balance)
-    return system.on_first(lambda: discovery.fit(x, pool.labels, k, settings.seed, switches=switches, junk=pool.junk))
+    hints = discovery.Hints(junk=pool.junk, originals=pool.originals, n_old=n_old)
+    return system.on_first(lambda: discovery.fit(x, pool.labels, k, settings.seed, switches=switches, hints=hints))
 
 
 def ingredients(settings: Settings, fit: Fit) -> dict[str, bool]:
@@ -143,35 +145,35 @@ class Teacher:
 
     @torch.no_grad()
     def initialise(
-        self, images: CachedImages, prompts: Prompts | None, pretrained: Tensor, loaded: Collection[str]
+        self, images: CachedImages, prompts: Prompts | None, pretrained: Tensor, inherited: Mapping[str, list[int]]
     ) -> dict[str, float]:
         """Fold a whitening into the model's image projection, and put its classifiers at the clusters' centres.
 
-        pretrained: the image embeddings (N, d) before --init-from, not normalised. Classifiers that are named in `loaded` come
-        from there, and stay. Returns the settings to train with.
+        pretrained: the image embeddings (N, d) before --init-from, not normalised. The classes that each modality has
+        `inherited` from there stay. Returns the settings to train with.
         """
         model, tail, settings = self.model, self.model.tails["image"], self.settings
-        h = images.embed(tail) if loaded else pretrained
+        h = images.embed(tail) if settings.init_from else pretrained
         fit = discover(settings, h, self.pool._replace(labels=self.labels), self.k)
         self.summary["ingredients"] = self.uses = ingredients(settings, fit)
 
         # Whitening images that look alike magnifies the towers' steps, and so does a whitening that came with --init-from.
         slowing = _variance_share(pretrained) if tail.offset.any() else 1.0
-        if "classifiers.image" in loaded:
-            clusters = torch.where(self.labels >= 0, self.labels, self._guess("image", F.normalize(h, dim=1)))
-        else:
-            if self.uses["whiten"]:
-                mean, matrix = system.on_first(lambda: whitening(h, self.labels))
-                tail.append(mean.to(tail.offset.device), matrix.to(tail.offset.device))
-                slowing *= _variance_share(h)
-                h = (h - mean) @ matrix
-            z, clusters = F.normalize(h, dim=1), fit.answers.clusters
-            means = class_means(z, clusters, self.k)[0] + 1e-3 * z[0]  # so that an empty cluster has a direction
-            model.classifiers["image"].weight.copy_(F.normalize(means, dim=1))
-        if prompts and "classifiers.text" not in loaded:
-            text = prompts.embed(model.tails["text"])
-            means = class_means(text, clusters, self.k)[0] + 1e-3 * text.mean(0)
-            model.classifiers["text"].weight.copy_(F.normalize(means, dim=1))
+        if inherited:
+            fit = fit.numbered_as(self._guess("image", F.normalize(h, dim=1)), self.labels)
+        elif self.uses["whiten"]:
+            mean, matrix = system.on_first(lambda: whitening(h, self.labels))
+            tail.append(mean.to(tail.offset.device), matrix.to(tail.offset.device))
+            slowing *= _variance_share(h)
+            h = (h - mean) @ matrix
+
+        z, clusters = {"image": F.normalize(h, dim=1)}, fit.answers.clusters
+        if prompts:
+            z["text"] = prompts.embed(model.tails["text"])
+        for modality, x in z.items():
+            means = class_means(x, clusters, self.k)[0] + 1e-3 * x[0]  # so that an empty cluster has a direction
+            fresh = sorted(set(range(self.k)) - set(inherited.get(modality, ())))
+            model.classifiers[modality].weight[fresh] = F.normalize(means[fresh], dim=1).to(tail.offset.device)
         model.teacher = clusters.to(tail.offset.device)
 
         # The entropy term would even out classes that are not even.
@@ -198,3 +200,10 @@ class Teacher:
         clusters = system.on_first(update)
         self.model.teacher.copy_(clusters)
         return dict.fromkeys(z, clusters)
+
+    def final_answers(self, z: Sets[dict[str, Tensor]], trust: dict[str, float]) -> tuple[Answers, dict[str, Tensor]]:
+        """For the scored images, by a last clustering with all labels, and that clustering's tensors for the checkpoint."""
+        fit = discover(self.settings, fuse(z.pool, trust), self.pool, self.k)
+        fit = fit.numbered_as(self.model.teacher.cpu(), self.pool.labels)  # so that the classifiers' numbers are the same
+        answers = fit.answers if z.scored is z.pool else fit.model.sort(fuse(z.scored, trust))
+        return answers, fit.model.tensors()

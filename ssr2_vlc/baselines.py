@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ssr2_vlc import cluster, losses, system
 from ssr2_vlc.config import Settings
+from ssr2_vlc.datasets import Sets
 from ssr2_vlc.models import ProjectionHead
 
 GCD_WIDTH = 65_536  # of the last layer of GCD's head
@@ -47,3 +48,9 @@ def final_clustering(method: str, v: Tensor, labels: Tensor, k: int, seed: int) 
     clusters, centres = cluster.ward(v, k, seed) if method == "ward" else cluster.kmeans(v, k, seed=seed)
     order = cluster.known_first(clusters, labels, k)
     return order.argsort()[clusters], centres[order]
+
+
+def frozen_clusters(frozen: Sets[Tensor], labels: Tensor, k: int, seed: int) -> Tensor:
+    """Every run's baseline: the scored images' clusters (N,) by semi-supervised k-means on the pool's frozen embeddings."""
+    centres = system.on_first(lambda: cluster.kmeans(frozen.pool, k, labels, seed)[1])
+    return cluster.assign(frozen.scored, centres)

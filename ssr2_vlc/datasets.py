@@ -7,15 +7,15 @@ import shutil
 import socket
 import tarfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 from filelock import FileLock
 
-from ssr2_vlc import data, system
+from ssr2_vlc import data, rta, splits, system
 from ssr2_vlc.config import Settings
 from ssr2_vlc.data import DataError, MissingData, Split
 from ssr2_vlc.system import R, T
@@ -38,10 +38,10 @@ class Sets(NamedTuple, Generic[T]):
     validation: T  # the test split, or else the pool
     scored: T  # the pool, or with --inductive the test split
 
-    def map(self, work: Callable[[T], R]) -> "Sets[R]":
-        """`work` is done once for each distinct set."""
-        distinct = {id(part): part for part in self}
-        done = {key: work(part) for key, part in distinct.items()}
+    def map(self, work: Callable[..., R], *others: "Sets[Any]") -> "Sets[R]":
+        """`work` is done once for each distinct set. It also gets what each of the `others` has for that set."""
+        distinct = {id(parts[0]): parts for parts in zip(self, *others, strict=True)}
+        done = {key: work(*parts) for key, parts in distinct.items()}
         return Sets(*(done[id(part)] for part in self))
 
 
@@ -107,12 +107,23 @@ def load(settings: Settings, train: bool = True) -> Split:
             return all(os.path.exists(source) for source in read().sources if isinstance(source, str))
         return False
 
+    if settings.split and dataset not in splits.IN_ARCHIVES:
+        return splits.load(Path(settings.split), dataset, root, train)
     if train and dataset in ("cub", *IN_TORCHVISION) and not system.on_first(is_whole):
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / f".{dataset}.lock"):  # of runs that start together, one downloads and the others wait
             if not is_whole():
                 _download(dataset, root)
-    return read()
+    return splits.load(Path(settings.split), dataset, root, train) if settings.split else read()
+
+
+def in_words(dataset: str, classes: Sequence[str]) -> list[str]:
+    """The classes' names as a lexicon would write them, where the dataset has numbers or WordNet's ids."""
+    if dataset == "flowers":
+        words = {f"{number:03d}": name for number, name in enumerate(data.FLOWERS, 1)}
+    else:
+        words = rta.wordnet("lemma")
+    return [words.get(name, name) for name in classes]
 
 
 def three_sets(settings: Settings, split: Split) -> Sets[Split]:

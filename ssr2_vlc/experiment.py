@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,7 @@ from ssr2_vlc.datasets import Sets
 from ssr2_vlc.features import Features
 from ssr2_vlc.features.cache import digest
 from ssr2_vlc.images import Images, content_hash
+from ssr2_vlc.models import Classifier
 from ssr2_vlc.outputs import Outcome
 from ssr2_vlc.system import UserError, say
 
@@ -71,7 +72,7 @@ def _images(split: Split, collection: Collection | None) -> Images:
 
 def _data_hash(settings: Settings, pool: Split, images: Sets[Images], collection: Collection | None) -> str:
     text_files = ["" if settings.rules.renames else settings.vocabulary, settings.tags, settings.attributes, settings.captions]
-    texts = [content_hash(name) for name in text_files if Path(name).is_absolute()]
+    texts = [content_hash(name) for name in [*text_files, settings.split] if Path(name).is_absolute()]
     distinct = list({id(part): part for part in images}.values())
     if collection:
         pool, distinct = collection.listed, [_images(collection.listed, collection)]
@@ -103,6 +104,7 @@ class Run:
     """
 
     def __init__(self, settings: Settings, cleanup: contextlib.ExitStack) -> None:
+        from ssr2_vlc.earlier import EarlierRun
         from ssr2_vlc.outputs.previous import Previous
         from ssr2_vlc.photos.exporting import check_export
 
@@ -127,7 +129,8 @@ class Run:
 
         self.dropped_names = []  # the one thing that is read of the new classes, and only on request
         if settings.drop_class_names:
-            self.dropped_names = [*pool.new_classes, *(pool.old_classes if settings.rules.drops_old_names else ())]
+            dropped = [*pool.new_classes, *(pool.old_classes if settings.rules.drops_old_names else ())]
+            self.dropped_names = datasets.in_words(settings.dataset, dropped)
         self.finished = self.folder.finished and not self._is_renamed()
         if self.finished:
             say(f"{self.folder.path} is finished")
@@ -136,7 +139,7 @@ class Run:
         if self.previous and self._collection:
             self.pool = self.pool._replace(labels=self.previous.with_anchors(self.pool.labels, self.pool.junk))
             self.images = Sets(self.pool, self.pool, self.pool)
-        self._earlier = runs.EarlierRun(Path(settings.init_from), pool.old_classes) if settings.init_from else None
+        self._earlier = EarlierRun(Path(settings.init_from), pool.old_classes) if settings.init_from else None
         self._announce()
         if settings.tensorboard and system.rank() == 0:
             self._start_tensorboard(cleanup)
@@ -159,6 +162,9 @@ class Run:
         why = f" ({system.why_no_gpu()})" if on_cpu and settings.device == "auto" else ""
         counts = f"{(labels >= 0).sum():,} labelled and {(labels < 0).sum():,} unlabelled images"
         say(f"{counts}, on {features.device} in {features.precision}{why}")
+        if without := [name for label, name in enumerate(self.known_classes) if label not in labels]:
+            count = f"{len(without)} old classes have no labelled image, such as {without[0]}"
+            system.warn(f"{count}: they are scored as Old, but are discovered like new ones, and their names are arbitrary")
         if on_cpu and settings.preset == "paper" and settings.epochs and not {"views", "image_encoder"} & set(settings.changes()):
             training.forecast_on_cpu(settings, len(labels), torch.bfloat16 if features.precision == "bf16" else torch.float32)
 
@@ -180,14 +186,19 @@ class Run:
         if stored := self.folder.read_checkpoint():
             return len(stored[0]["model.classifiers.image.gain"])
         if settings.recipe == "adaptive" and settings.k_rule != "accuracy":
-            return adaptive.discover(settings, z, self.pool, None).n_classes.k
+            return adaptive.discover(settings, z, self.pool, None, n_old).n_classes.k
         return system.on_first(lambda: cluster.estimate_k(z, labels, n_old, seed=settings.seed, rule=settings.k_rule).k)
 
-    def initialise(self, model: nn.Module) -> set[str]:
-        """Give the model the layers of the --init-from run, if there is one, and return their names."""
+    def initialise(self, model: nn.Module) -> None:
+        """Give the model the layers of the --init-from run, if there is one."""
+        if self._earlier:
+            self._earlier.load_into(model, self.settings, self.features.weights, self.features.precision)
+
+    def inherit_classes(self, classifiers: Mapping[str, Classifier], embed: Callable[[], Tensor]) -> dict[str, list[int]]:
+        """Give the classifiers that run's classes, and say which each modality got. `embed` gives the pool's z (N, d)."""
         if not self._earlier:
-            return set()
-        return self._earlier.load_into(model, self.settings, self.features.weights, self.features.precision)
+            return {}
+        return self._earlier.load_classes(classifiers, embed(), self.pool.labels)
 
     def adjust(self, values: Mapping[str, Any]) -> Settings:
         """The settings with a recipe's changes, which are told, and recorded in config.json."""

@@ -180,6 +180,15 @@ def _orientation(file: Image.Image) -> int:
         return 1
 
 
+def _developed(loaded: Image.Image, at_least: int, sixteen_bit_colour: bool = False) -> Image.Image:
+    profile = loaded.info.get("icc_profile")
+    eight_bits = _eight_bits(loaded, sixteen_bit_colour)
+    image = _shrunk(loaded, lambda part: _rgb(eight_bits(part), profile if isinstance(profile, bytes) else None), at_least)
+    turn = _UPRIGHT.get(_orientation(loaded))
+    image.info = {}
+    return image if turn is None else image.transpose(turn)
+
+
 def _decode(stream: BinaryIO, at_least: int) -> Image.Image:
     with Image.open(stream, formats=_prepare_pillow()) as file:
         full_pixels = file.width * file.height
@@ -193,12 +202,7 @@ def _decode(stream: BinaryIO, at_least: int) -> Image.Image:
 
         with _ALLOWANCE.borrow(_bytes_to_decode(file, full_pixels)), contextlib.closing(file):
             file.load()
-            profile = file.info.get("icc_profile")
-            eight_bits = _eight_bits(file, sixteen_bit_colour)
-            image = _shrunk(file, lambda part: _rgb(eight_bits(part), profile if isinstance(profile, bytes) else None), at_least)
-            turn = _UPRIGHT.get(_orientation(file))
-    image.info = {}
-    return image if turn is None else image.transpose(turn)
+            return _developed(file, at_least, sixteen_bit_colour)
 
 
 def _decode_file(path: str, at_least: int) -> Image.Image:
@@ -235,6 +239,11 @@ def load_image(source: Source, at_least: int = 512) -> Image.Image:
         raise DataError(f"{source}: unreadable ({reason}); replace it") from error
 
 
+def as_source(image: Image.Image) -> Source:
+    """The pixels of an image in memory, made upright and 8-bit sRGB as a file's are."""
+    return np.asarray(_developed(image, 512))
+
+
 def content_hash(source: Source) -> str:
     if not isinstance(source, str):
         return hashlib.sha256(str(source.shape).encode() + source.tobytes()).hexdigest()[:32]
@@ -254,3 +263,4 @@ class Images(NamedTuple):
     hashes: Sequence[str]
     labels: Tensor  # (N,), -1 where unlabelled
     junk: Tensor | None = None  # (N,): the photos that their owner has marked as junk
+    originals: Tensor | None = None  # (N,): the row of the photo that each is a smaller or recompressed copy of, or its own

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from ssr2_vlc import files, source, system, upgrade
 from ssr2_vlc.config import Settings, option, restore
-from ssr2_vlc.system import UserError, say, warn
+from ssr2_vlc.system import UserError, warn
 
 FORMAT = 2  # of config.json, results.json, embeddings.npz and the .safetensors files
 CHECKPOINT = "checkpoint.safetensors"
 RETRAIN = "restore it, or train again with another --out"
 _OURS = """checkpoint.safetensors log.jsonl results.json predictions.csv report.html skipped.csv sample.safetensors
-embeddings.npz label_next.csv conflicts.csv"""
+embeddings.npz label_next.csv conflicts.csv per_class.csv"""
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> list[int]:
@@ -190,56 +190,3 @@ class Folder:
             content = prefixed("model", model.state_dict()) | prefixed("momentum", momenta) | dict(tensors or {})
             save(self.path / CHECKPOINT, content, {"epochs": epochs, "log": self.log, **facts})
             files.write(self.path / "log.jsonl", "".join(json.dumps(record) + "\n" for record in self.log).encode())
-
-
-class EarlierRun:
-    """The finished run of --init-from. `old_classes` are those of the run that starts from it."""
-
-    def __init__(self, folder: Path, old_classes: Sequence[str]) -> None:
-        if not (folder / "results.json").exists():
-            raise UserError(f"--init-from {folder} is not a finished run: give the folder of a training command that has ended")
-        self.folder = folder
-        self.result = read_json(folder / "results.json")
-        self.settings = restore(self.result["settings"])
-        self.same_classes = cluster_names(self.result)[: self.result["n_old"]] == list(old_classes)
-        tensors = load(folder / CHECKPOINT, RETRAIN)[0]
-        self.tensors = section(tensors, "model.best") or section(tensors, "model")
-
-    def _check_towers(self, settings: Settings, weights: Mapping[str, str], precision: str) -> None:
-        """A tail fits only the trunk that it was trained on. Fingerprints differ between precisions, and then names must do."""
-        for setting in ("image_encoder", "text_encoder"):
-            if setting not in weights or setting not in self.result["weights"]:
-                continue
-            theirs = getattr(self.settings, setting)
-            if precision == self.result["precision"]:
-                same = weights[setting] == self.result["weights"][setting]
-            else:
-                same = getattr(settings, setting) == theirs
-            if not same:
-                raise UserError(f"--init-from {self.folder} was trained on other weights: give {option(setting)} {theirs}")
-
-    def _fits(self, name: str, layer: nn.Module, settings: Settings) -> bool:
-        if name.startswith("classifiers.") and not self.same_classes:
-            return False
-        if name == "image" and settings.residual_attention != self.settings.residual_attention:
-            return False
-        theirs = {key: tensor.shape for key, tensor in section(self.tensors, name).items()}
-        return theirs == {key: tensor.shape for key, tensor in layer.state_dict().items()}
-
-    def load_into(self, model: nn.Module, settings: Settings, weights: Mapping[str, str], precision: str) -> set[str]:
-        """Load each layer that fits, whole, and return their names. The others keep their usual start."""
-        self._check_towers(settings, weights, precision)
-        layers: dict[str, nn.Module] = {}
-        for name, child in model.named_children():
-            if isinstance(child, nn.ModuleDict):
-                layers |= {f"{name}.{modality}": layer for modality, layer in child.items()}
-            elif child.state_dict():
-                layers[name] = child
-
-        taken = [name for name, layer in layers.items() if self._fits(name, layer, settings)]
-        for name in taken:
-            layers[name].load_state_dict(section(self.tensors, name))
-        say(f"from {self.folder}: {', '.join(taken)}")
-        if others := [name for name in layers if name not in taken]:
-            say(f"starting afresh, since that run has none that fit: {', '.join(others)}")
-        return set(taken)

@@ -123,7 +123,7 @@ class Selection:
         chosen = best_epoch(settings, run.folder.log)
         estimate = chosen["k"]
         if settings.recipe == "adaptive" and settings.k_rule != "accuracy":
-            estimate = adaptive.discover(settings, v.pool, run.pool, None).n_classes.k
+            estimate = adaptive.discover(settings, v.pool, run.pool, None, len(run.known_classes)).n_classes.k
         k = run.k or estimate
         fields, stored, choices = self._cluster(v, k)
 
@@ -135,12 +135,11 @@ class Selection:
             before["text"] = rta.mean_words(words.queries.scored, words.keys, settings.num_words)
             summary["removed"] = {"words": words.removed}
             summary["examples"] = self._examples(words) if settings.has_text else []
-        frozen_centres = system.on_first(lambda: cluster.kmeans(frozen.pool, k, run.pool.labels, settings.seed)[1])
         outcome = Outcome(
             k=k,
             embeddings=embeddings,
             frozen=before,
-            baseline=cluster.assign(frozen.scored, frozen_centres),
+            baseline=baselines.frozen_clusters(frozen, run.pool.labels, k, settings.seed),
             vocabulary=words.vocabulary if words else None,
             summary=summary,
             cluster_at=lambda k: self._cluster(v, k)[0]["clusters"],

@@ -52,7 +52,8 @@ def sort(run: Run) -> Outcome:
 
     if not file.exists():  # a run that has clustered keeps its clusters, so that it can be renamed
         earlier = run.previous.staying(run.k) if run.previous else None
-        fit = discovery.fit(x, pool.labels, run.k, settings.seed, encoders.widths, earlier=earlier, junk=pool.junk)
+        hints = discovery.Hints(earlier, pool.junk, pool.originals, len(run.known_classes))
+        fit = discovery.fit(x, pool.labels, run.k, settings.seed, encoders.widths, hints=hints)
         facts = {"k": fit.n_classes.k, "k_range": [fit.n_classes.low, fit.n_classes.high], "encoder_weights": fit.block_weights}
         runs.save(file, fit.model.tensors() | runs.prefixed("answers", fit.answers._asdict()), facts)
     tensors, stored = runs.load(file, "delete it to sort these photos again")

@@ -31,6 +31,8 @@ def record(stored: dict[str, Any]) -> dict[str, Any]:
     """A config.json or a results.json."""
     if "captions" in stored["settings"]:  # of train_vlc.py
         stored = stored | {"settings": {"patches": "trained"} | stored["settings"]}
+    if "encoders" in stored["settings"]:  # of discover.py
+        stored = stored | {"settings": {"preprocessing": "own"} | stored["settings"]}
     if stored["format"] > 1:
         return stored
     settings = {"preprocessing": "standard", "clustering": "kmeans", "gelu": "assumed"} | stored["settings"]

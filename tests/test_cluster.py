@@ -29,9 +29,7 @@ def test_ward_and_silhouette_match_scikit_learn(k, seed):
     ours = cluster.ward(x, k)[0]
     assert adjusted_rand_score(ours, AgglomerativeClustering(k).fit_predict(x)) == 1
     finer = cluster.WardTree(x).cut(k + 2)
-    assert cluster.silhouettes(x, [ours, finer])[0] == pytest.approx(
-        silhouette_score(x, ours, metric="cosine")
-    )
+    assert cluster.silhouettes(x, [ours, finer])[0] == pytest.approx(silhouette_score(x, ours, metric="cosine"))
 
 
 @pytest.mark.parametrize("limit", [cluster.SAMPLE, 80])

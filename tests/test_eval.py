@@ -77,8 +77,9 @@ def test_tables_average_seeds_only_and_name_unfinished_runs(tmp_path, capsys):
     out, err = show("csv")
     head, main, ablation, _ = csv.reader(out.splitlines())
     assert head[-1].startswith("published") and "unfinished" in err and "going" in err and "repeat of seed 1" in err
-    assert main[3:] == ["0 1", "30", "71.0 ± 1.4", "78.3 ± 0.8 / 78.5 ± 1.2 / 78.2 ± 0.9 (SSR² A.6)"]
-    assert ablation[2:] == ["'--alignment clip", "2", "30", "10.0", "77.2 (SSR² B.9)"]
+    assert head[5:7] == ["all", "all std"] and float(main.pop(6)) == pytest.approx(2**0.5)
+    assert main[3:] == ["0 1", "30", "71", "78.3 ± 0.8 / 78.5 ± 1.2 / 78.2 ± 0.9 (SSR² A.6)"]
+    assert ablation[2:] == ["'--alignment clip", "2", "30", "10", "", "77.2 (SSR² B.9)"]
     assert "| 71.0 ± 1.4 |" in show("markdown").out and "71.0 ± 1.4" in show("text").out
     assert r"71.0 $\pm$ 1.4" in show("latex").out and r"a\_b\&c" in show("latex").out
     assert "finished run" in refusal(tables.main, [str(tmp_path / "going")])
@@ -96,21 +97,32 @@ def test_a_wide_table_has_datasets_as_columns_and_the_best_in_bold(tmp_path, cap
     folders = [stored(tmp_path / str(i), flags, score) for i, (flags, score) in enumerate(runs.items())]
     tables.main([*folders, "--wide", "--columns", "all", "--format", "markdown"])
     assert capsys.readouterr().out.splitlines() == [
-        "| method | cub all | pets all |",
-        "|---|---|---|",
-        "| ssr2 | 71.0 ± 1.4 | **90.0** |",
-        "| ours | **75.0** | 80.0 |",
-        "| textgcd | - | **90.0** |",
+        "| method | seeds | cub all | pets all |",
+        "|---|---|---|---|",
+        "| ssr2 | 2, 1 | 71.0 ± 1.4 | **90.0** |",
+        "| ours (ssr2) | 1 | **75.0†** | 80.0 |",
+        "| textgcd | 1 | - | **90.0** |",
+        "",
+        "† one seed, beside means of several",
     ]
-    tables.main([*folders, "--wide", "--columns", "all", "--format", "latex"])
-    assert r"ours & \textbf{75.0} & 80.0 \\" in capsys.readouterr().out
+    tables.main([*folders, "--wide", "--columns", "all,seed", "--format", "latex"])
+    assert capsys.readouterr().out.splitlines()[:8] == [
+        r"\begin{tabular}{llcccc}",
+        r"\toprule",
+        r" &  & \multicolumn{2}{c}{cub} & \multicolumn{2}{c}{pets} \\",
+        r"\cmidrule(lr){3-4}\cmidrule(lr){5-6}",
+        r"method & seeds & all & seed & all & seed \\",
+        r"\midrule",
+        r"ssr2 & 2, 1 & 71.0 $\pm$ 1.4 & 0.5 $\pm$ 0.7 & \textbf{90.0} & 0 \\",
+        r"ours (ssr2) & 1 & \textbf{75.0$^\dagger$} & 0 & 80.0 & 0 \\",
+    ]
     clash = stored(tmp_path / "clash", "--dataset cub --eps 3 --name ours", 1.0)
     assert "would share a cell" in refusal(tables.main, [*folders, clash, "--wide", "--columns", "all"])
 
 
 def test_published_lists_dinov2_figures_and_names_the_datasets_it_knows(capsys):
     tables.main(["--published", "cub", "--format", "csv"])
-    assert "selex,'--image-encoder facebook/dinov2-base,87.4,85.1,88.5," in capsys.readouterr().out
+    assert "selex,'--image-encoder facebook/dinov2-base,87.4,,85.1,,88.5,," in capsys.readouterr().out
     message = refusal(tables.main, ["--published", "birds"])
     assert "no published figures are known for birds" in message and "cub" in message
 
@@ -136,3 +148,28 @@ def test_every_published_row_of_our_methods_is_reached_by_its_flags():
 def test_a_run_stands_beside_the_published_row_of_its_retriever(flags, expected):
     chosen = config.parse("ssr2", ["--dataset", *flags.split()])
     assert tables.published({"settings": chosen.identity(), "changes": chosen.changes()}) == expected
+
+
+def test_a_csv_has_negative_numbers_as_numbers_and_a_wide_table_no_absolute_path(tmp_path, capsys):
+    (tmp_path / "my-dino").mkdir()
+    folder = stored(tmp_path / "run", f"--dataset cub --image-encoder {tmp_path / 'my-dino'}", -0.4)
+    tables.main([folder, "--wide", "--columns", "all", "--format", "csv"])
+    assert capsys.readouterr().out.splitlines()[1] == "ssr2 --image-encoder my-dino,1,-0.4,"
+
+
+@pytest.mark.parametrize(
+    ("encoder", "expected"),
+    [
+        ("facebook/dino-vitb16", "60.3"),
+        ("facebook/dinov2-base", "71.5"),
+        ("facebook/dinov2-with-registers-base", "-"),
+        ("/models/dinov2", "-"),
+    ],
+)
+def test_a_run_stands_only_beside_the_figure_of_its_own_backbone(encoder, expected):
+    chosen = config.parse("ssr2", ["--dataset", "cub", "--method", "simgcd", "--image-encoder", encoder])
+    assert tables.published({"settings": chosen.identity(), "changes": chosen.changes()}).split()[0] == expected
+
+
+def test_the_best_published_figure_on_cifar_100_is_hyp_simgcd_s():
+    assert max(float(row["all"].split()[0]) for row in tables.published_rows() if row["dataset"] == "cifar100") == 91.5

@@ -12,8 +12,8 @@ STAND_ALONE = ["losses", "rta", "models", "cluster", "data", "eval"]
 COMMANDS = ["train_ssr2", "train_vlc", "discover", "predict", "figures"]
 LAYERS = [  # the lowest first
     STAND_ALONE,
-    ["config", "system", "files", "images", "tables", "datasets", "encoders", "discovery"],
-    ["features", "photos", "runs", "source", "upgrade"],
+    ["config", "system", "files", "images", "tables", "splits", "datasets", "encoders", "discovery"],
+    ["features", "photos", "runs", "earlier", "source", "upgrade"],
     ["training", "baselines", "adaptive"],
     ["experiment", "selection", "sorting", "trained", "outputs"],
     COMMANDS,

@@ -21,12 +21,12 @@ from .settings import FLAGS, Settings, complete, defaults, flags_of, option, res
 __all__ = ["ENCODERS", "Settings", "default_folder", "option", "parse", "restore"]
 
 _PATHS = ["data_root", "labelled", "unlabelled", "vocabulary", "cache_dir", "export", "out", "old_classes"]
-_PATHS += ["init_from", "previous"]
+_PATHS += ["init_from", "previous", "split"]
 _NOT_INHERITED = ("previous", "num_classes", "init_from")
 _TEXTS = ("tags", "attributes", "captions")
 _MODELS = ("image_encoder", "text_encoder", "retriever")
-_OF_A_STEP = """batch_size views jitter lr encoder_lr cosine_encoder momentum weight_decay representation eps supervised_weight
-typos alignment nu student_temperature teacher_start teacher_end entropy_weight text_swap supcon cross_loss"""
+_OF_A_STEP = """train_blocks batch_size views jitter lr encoder_lr cosine_encoder momentum weight_decay representation eps
+supervised_weight typos alignment nu student_temperature teacher_start teacher_end entropy_weight text_swap supcon cross_loss"""
 _OF_PROMPTS = "attributes num_tags num_attributes base_prompt text typos"
 _OF_VLC = "text_swap supcon cross_loss image_branch text_pooling residual patches"
 
@@ -66,7 +66,7 @@ def _problem(settings: Settings) -> str:
     if settings.previous and not os.path.isfile(os.path.join(settings.previous, "results.json")):
         return f"--previous {settings.previous} is not a finished run: give the folder that holds its results.json"
     if not bool(settings.labelled) == bool(settings.unlabelled) != bool(settings.dataset):
-        return "give either --dataset, or both --labelled and --unlabelled"
+        return "give either --dataset or --split, or else both --labelled and --unlabelled"
     true_k = settings.dataset and not settings.num_classes
     if not (true_k or settings.num_classes == "auto" or settings.num_classes.isdecimal()):
         return "--num-classes takes a whole number or auto"
@@ -77,7 +77,9 @@ def _problem(settings: Settings) -> str:
             return "--old-classes, --labelled-share and --split-seed need --dataset"
     if settings.old_classes and settings.known_classes:
         return "give either --old-classes or --known-classes"
-    for name in ("vocabulary", "old_classes"):
+    if settings.split and {"known_classes", "old_classes", "labelled_share", "split_seed"} & set(settings.given):
+        return "--split decides the labels: leave out --known-classes, --old-classes, --labelled-share and --split-seed"
+    for name in ("vocabulary", "old_classes", "split"):
         if getattr(settings, name) and not os.path.isfile(getattr(settings, name)):
             return f"{option(name)} {getattr(settings, name)} is not a file: check the path"
     for name in _TEXTS:
@@ -123,7 +125,7 @@ def _idle_flags(settings: Settings) -> list[tuple[bool, str, str]]:
         (is_gcd and settings.representation == "ssr2", "supervised_weight lr", f"{method} --representation ssr2"),
         (settings.representation != "ssr2", "eps", f"with --representation {settings.representation}"),
         (settings.alignment == "none", "nu", "without --alignment"),
-        (settings.encoder_lr == 0, "cosine_encoder", "with --encoder-lr 0"),
+        (settings.encoder_lr == 0, "train_blocks cosine_encoder", "with --encoder-lr 0"),
         (settings.script == "ssr2" and settings.num_classes != "auto", "k_rule", "without --num-classes auto"),
         (not settings.dataset, "curves", "on your own photos, which have no ground truth"),
         (settings.dataset in ("", "digits"), "data_root", "without a dataset on disk"),
@@ -135,6 +137,8 @@ def default_folder(settings: Settings) -> str:
     data = settings.dataset or Path(settings.unlabelled).name
     if data == "folder":
         data = Path(settings.data_root).name
+    if settings.split:
+        data = Path(settings.split).stem
     parent = os.path.dirname(settings.previous) if settings.previous else "runs"
     return os.path.abspath(os.path.join(parent, f"{settings.name or settings.method}-{data}-seed{settings.seed}"))
 
@@ -169,7 +173,11 @@ def parse(script: str, argv: Sequence[str] | None = None, description: str | Non
     parser = _parser(script, description)
     given = vars(parser.parse_args(argv))
     inherited = {}
-    if given.get("previous") and "dataset" not in given:
+    if given.get("split"):  # its paths start at --data-root, which without a benchmark is its own folder
+        inherited = {"dataset": "folder"}
+        if given.get("dataset", "folder") == "folder":
+            inherited["data_root"] = os.path.dirname(given["split"]) or "."
+    elif given.get("previous") and "dataset" not in given:
         inherited = _inherited(Path(given["previous"]).expanduser(), script)
     if re.fullmatch(r"labels-[0-9a-z]+\.csv", given.get("labelled", "")):
         given["labelled"] = _saved_by_browser(given["labelled"])

@@ -55,7 +55,7 @@ _BY_METHOD: dict[str, dict[str, Any]] = {
     "kmeans": _FROZEN,
     "sskmeans": _FROZEN,
     "ward": _FROZEN,
-    "discover": {"retriever": _SIGLIP_2, "num_classes": "auto"},
+    "discover": {"retriever": _SIGLIP_2, "num_classes": "auto", "preprocessing": "whole"},
 }
 _SUBJECTS = {"cub": "a bird", "scars": "a car", "pets": "a pet", "flowers": "a flower"}
 _SUBJECTS |= {"aircraft": "an aircraft", "herbarium19": "a plant"}  # these two are our choice

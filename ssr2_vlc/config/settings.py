@@ -14,9 +14,10 @@ CACHE_DIR = "~/.cache/gcd"
 LOCAL = ("device", "cache_dir", "out", "export", "export_as", "name", "tensorboard")  # where a run happens, not what it is
 # The training scripts' flags that discover.py has too.
 _OF_DISCOVER = """dataset data_root known_classes labelled unlabelled method num_classes seed device cache_dir out export
-export_as precision retriever vocabulary old_classes labelled_share split_seed name previous gelu"""
+export_as precision retriever vocabulary split old_classes labelled_share split_seed name previous gelu preprocessing"""
 _APART = ("seed", "data_root", "labelled", "unlabelled")  # never listed among a run's changes
 _PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+_FRAMINGS = ("own", "whole", "standard")
 _SWITCH = ("auto", "on", "off")
 
 
@@ -58,6 +59,7 @@ class Settings:
     vocabulary: str = flag("", "a text file of names for new clusters, one a line")
     drop_class_names: bool = flag(False, "ablation: take the new classes' names (VLC: all classes') out of the text")
 
+    train_blocks: int = flag(1, "how many of each tower's last blocks are trained", least=1)
     lr: float = flag(0.1, "learning rate of the new layers; it falls on a cosine to a thousandth")
     encoder_lr: float = flag(1e-3, "learning rate of the towers' last blocks; 0 freezes them")
     cosine_encoder: bool = flag(False, "let the towers' learning rate fall too")
@@ -91,14 +93,15 @@ class Settings:
     cross_loss: str = flag("fused", "Eq. 2, or a row of Table 3", ("fused", "separate", "infonce", "clip"), "vlc")
     image_branch: str = flag("attention", "what makes v (Table 4)", ("attention", "head", "none"), "vlc")
     text_pooling: str = flag("attention", "what makes t (Table 4)", ("attention", "mean", "mean-head"), "vlc")
-    inductive: bool = flag(False, "validate on a fifth of the pool and score on the test split", script="vlc")
     patches: str = flag("trained", "the patch outputs that v attends to; frozen is far faster", ("trained", "frozen"), "vlc")
     residual: str = flag("auto", "start v as the frozen embedding; auto: in the adaptive recipe", _SWITCH, "vlc")
 
+    inductive: bool = flag(False, "score on the test split; a fifth of the pool is set aside for validation")
+    split: str = flag("", "your own protocol: a table of path, class and labelled, and optionally set and group")
     old_classes: str = flag("", "your own split of a dataset: a text file of the old classes' names, one a line")
     labelled_share: float = flag(0.5, "of the old classes' images", most=1)
     split_seed: int = flag(0, "of the draw of the labelled images", most=2**32 - 1)
-    preprocessing: str = flag("own", "own: each model's resizing and colours; standard: a centre crop", ("own", "standard"))
+    preprocessing: str = flag("own", "own: each model's framing; whole: nothing cut off; standard: a centre crop", _FRAMINGS)
     k_rule: str = flag("silhouette", "the cut that gives K; accuracy is VLC's rule", ("silhouette", "accuracy"))
     init_from: str = flag("", "a finished run, whose trained layers this one starts from")
     name: str = flag("", "labels the run's row in tables, and stands for METHOD in its default folder")
@@ -123,7 +126,7 @@ class Settings:
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.preprocessing == "own", self.gelu)
+        return Reading(self.preprocessing != "standard", self.gelu, self.preprocessing == "whole")
 
     @property
     def attends_to_patches(self) -> bool:

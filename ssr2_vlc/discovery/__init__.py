@@ -1,31 +1,41 @@
 """Discovery without training: its steps in order, on any embeddings. It loads no encoder.
 
-Labels are (N,), -1 where unlabelled, and count from 0 without gaps.
+Labels are (N,), -1 where unlabelled. Class c is cluster c.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from ssr2_vlc.cluster import SAMPLE, class_means, sample
 
-from . import count, mixture, space, strays
-from .count import Count
-from .placing import Clusters, Placed, calibrate
+from . import merging, mixture, space, strays
+from .placing import Clusters, Placed, evidence_weights
 from .space import Graph, Projection, Sphere
 from .strays import Surroundings
 
-VOTERS = 6
+STRAY = 0.3  # the most confidence that an outlier gets
 UNSEEN = 0.005  # the share of a run's own rows that fit their classes as badly as a row that is flagged
 
 
 class Switches(NamedTuple):
     whiten: bool = True
     smooth: bool = True
-    balance: bool | None = None  # None: as the known classes suggest
+    balance: bool | None = None  # None: where the clusters are of about one size anyway
+
+
+class Hints(NamedTuple):
+    """What is known of the rows (N,) beside their labels."""
+
+    earlier: Tensor | None = None  # each one's cluster in an earlier run, or -1. It stays unless it clearly belongs elsewhere
+    junk: Tensor | None = None  # those that are outliers in any case
+    originals: Tensor | None = None  # the row that each is a copy of, or its own
+    n_old: int = 0  # the number of known classes, if the last ones have no label
 
 
 class Answers(NamedTuple):
@@ -87,7 +97,7 @@ class Model(NamedTuple):
         """Further rows (n, d). Those that fit their class worse than nearly all fitted rows, and strangers, are outliers too."""
         unit = self.sphere(x)
         placed = self.clusters.place(unit, self.whitened, self.surroundings)
-        stand_ins = _stand_ins(self.principal(unit), torch.full((len(x),), -1), float(self.limits[1]))
+        stand_ins = _stand_ins(self.principal(unit), torch.full((len(x),), -1), float(self.limits[1]), torch.arange(len(x)))
         is_distinct = stand_ins == torch.arange(len(x))
         fits = _fits(unit, self.surroundings.rows) - self.usual_fit[placed.clusters]
         outliers = self.surroundings.outliers(unit) | (fits < self.limits[0])
@@ -101,6 +111,14 @@ class Model(NamedTuple):
         answers = Answers(*(own[closest].where(is_fitted, new) for own, new in zip(self.own_answers, answers, strict=True)))
         return _following(answers, stand_ins)
 
+    def renumbered(self, numbers: Tensor) -> "Model":
+        """With cluster c as numbers[c]."""
+        order, clusters = numbers.argsort(), self.clusters
+        clusters = clusters._replace(sums=clusters.sums[order], bias=clusters.bias[order], members=numbers[clusters.members])
+        return self._replace(
+            clusters=clusters, own_answers=_renumbered(self.own_answers, numbers), usual_fit=self.usual_fit[order]
+        )
+
 
 def _fits(unit: Tensor, fitted: Tensor) -> Tensor:
     """Each row's mean cosine (n,) to the two nearest fitted rows. Whitening would flatter the rows that it was fitted on."""
@@ -111,103 +129,51 @@ def _answers(placed: Placed, weights: Tensor, outliers: Tensor) -> Answers:
     return Answers(placed.clusters, placed.second, (placed.evidence @ weights).sigmoid(), outliers, torch.arange(len(outliers)))
 
 
+def _renumbered(answers: Answers, numbers: Tensor) -> Answers:
+    return answers._replace(clusters=numbers[answers.clusters], second=F.pad(numbers, (0, 1), value=-1)[answers.second])
+
+
 def _following(answers: Answers, stand_ins: Tensor) -> Answers:
     """A burst follows the row that stands for it."""
     return Answers(*(column[stand_ins] for column in answers))._replace(stand_ins=stand_ins)
 
 
-def _stand_ins(reduced: Tensor, labels: Tensor, width: float) -> Tensor:
-    distinct, copies = reduced.unique(dim=0, return_inverse=True)
-    groups = strays.bursts(distinct, width)[copies]
-    means = class_means(reduced, groups, len(distinct))[0]
-    return strays.stand_ins(groups, labels, rank=(1 - (reduced * means[groups]).sum(1)).round(decimals=4))
+def _checksums(x: Tensor) -> Tensor:
+    """A number (N,) for each row of float32 that depends on its bits alone."""
+    factors = torch.randint(2**62, x.shape[1:], generator=torch.Generator().manual_seed(0)) * 2 + 1
+    return torch.cat([(block.contiguous().view(torch.int32) * factors).sum(1) for block in x.split(1024)])
 
 
-def _fitted_rows(labels: Tensor, stand_ins: Tensor, seed: int) -> Tensor:
-    """One row of each burst. Of more than SAMPLE, a random sample, and three labelled rows of each class."""
-    rows = (stand_ins == torch.arange(len(labels))).nonzero()[:, 0]
+def _stand_ins(reduced: Tensor, labels: Tensor, width: float, originals: Tensor) -> Tensor:
+    """For each row (N,), the row that stands for its burst. `originals` (N,) has the row that each is a copy of, or its own."""
+    is_copy = originals != torch.arange(len(originals))
+    _, first, copies = np.unique(_checksums(reduced)[originals].numpy(), return_index=True, return_inverse=True)
+    groups = strays.bursts(reduced[originals[first]], width)[copies]
+    means = class_means(reduced, groups, len(first))[0]
+    untypical = (1 - (reduced * means[groups]).sum(1)).round(decimals=4)
+    return strays.stand_ins(groups, labels, rank=untypical.masked_fill(is_copy, 2))
+
+
+def _fitted_rows(reduced: Tensor, labels: Tensor, rows: Tensor, seed: int) -> Tensor:
+    """Of more than SAMPLE rows: a random sample, three labelled rows of each class, and the rows that the sample fits worst.
+
+    A rare class has too few rows in the sample to keep each other company, so all of its rows are among the last.
+    """
     if len(rows) <= SAMPLE:
         return rows
+    some = rows[sample(len(rows), SAMPLE, seed)]
     by_class = rows[labels[rows].argsort(stable=True)].split(torch.bincount(labels[rows] + 1).tolist())
-    return torch.cat([rows[sample(len(rows), SAMPLE, seed)], *(members[:3] for members in by_class[1:])]).unique()
+    company = space.nearest(reduced[rows], reduced[some], space.LINKS)[0][:, -1]
+    worst = rows[company.topk(SAMPLE // 20, largest=False).indices]
+    return torch.cat([some, worst, *(members[:3] for members in by_class[1:])]).unique()
 
 
-class _Rows:
-    """The rows that are clustered, in their principal components, and the steps that work on them."""
+class Count(NamedTuple):
+    """The number of classes, and its plausible range."""
 
-    def __init__(self, reduced: Tensor, switches: Switches, seed: int) -> None:
-        self.reduced = reduced
-        self.switches = switches
-        self.seed = seed
-        self.scatter = space.neighbour_scatter(reduced)
-
-    def whiten(self, labels: Tensor) -> tuple[Tensor, Graph]:
-        matrix = torch.eye(self.reduced.shape[1])
-        if self.switches.whiten:
-            matrix = space.whitening(self.reduced, labels, self.scatter)
-        return matrix, Graph(F.normalize(self.reduced @ matrix, dim=1), self.switches.smooth)
-
-    def estimate(self, graph: Graph, labels: Tensor) -> Count:
-        plain, unsupervised = Graph(self.reduced, self.switches.smooth), self.whiten(torch.full_like(labels, -1))[1]
-        return count.estimate(plain, unsupervised, graph, labels, self.seed)
-
-    def cluster(self, graph: Graph, labels: Tensor, k: int, voters: int) -> Clusters:
-        fitted, agreement = mixture.cluster(graph, labels, k, self.seed, voters, self.switches.balance)
-        return Clusters.of(graph, fitted, agreement)
-
-
-def _rehearse(rows: _Rows, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The evidence and rightness of labelled rows, clustered while their labels are hidden.
-
-    Each fold hides a third of the labels, and a sixth of the known classes whole, to stand in for new ones.
-    """
-    n_old, fold = int(labels.max()) + 1, count.folds(labels, rows.seed)
-    class_fold = torch.randperm(n_old, generator=torch.Generator().manual_seed(rows.seed)) % 6
-    evidence, right = [torch.zeros(0, 3)], [torch.zeros(0, dtype=torch.bool)]
-    for index in range(count.FOLDS if len(labels) < 3000 else 1):
-        hidden = (fold == index) | ((labels >= 0) & (class_fold[labels] == index) & (n_old > 2))
-        shown = (labels >= 0) & ~hidden
-        if hidden.any():
-            renumbered = torch.full_like(labels, -1).masked_scatter(shown, labels[shown].unique(return_inverse=True)[1])
-            placed = rows.cluster(rows.whiten(renumbered)[1], renumbered, k, VOTERS // 2).own_rows()
-            classes = mixture.match(labels[labels >= 0], n_old, placed.clusters[labels >= 0], k)
-            evidence.append(placed.evidence[hidden])
-            right.append(classes[placed.clusters[hidden]] == labels[hidden])
-    return torch.cat(evidence), torch.cat(right)
-
-
-def _carry_on(fresh: Clusters, graph: Graph, labels: Tensor, earlier: Tensor, k: int | None) -> Clusters:
-    """Rows stay in their earlier clusters (n,). The others (-1) join those, or keep a fresh cluster that is mostly their own."""
-    n_old, added = int(labels.max()) + 1, (earlier < 0) & (labels < 0)
-    share_added, sizes = class_means(added.float()[:, None], fresh.members, len(fresh.bias))
-    is_own = (share_added[:, 0] > 0.7) & (sizes >= 3) & (torch.arange(len(sizes)) >= n_old) & (k is None)
-    members = torch.where(labels >= 0, labels, earlier)
-    members = torch.where(added & is_own[fresh.members], members.max() + 1 + fresh.members, members)
-    total = k or int(members.max()) + 1
-
-    means, sizes = class_means(graph.smoothed, members, total)
-    nearest = (graph.smoothed @ F.normalize(means, dim=1).T).masked_fill(sizes == 0, -2).argmax(1)
-    held = mixture.polish(graph, members, F.one_hot(torch.where(members >= 0, members, nearest), total), 5)
-    is_fresh_too = mixture.match(held.clusters, total, fresh.members, len(fresh.bias))[fresh.members] == held.clusters
-    return Clusters.of(graph, held, fresh.agreement * is_fresh_too)
-
-
-def _with_second_looks(clusters: Clusters, labels: Tensor) -> Clusters:
-    """A known class can have two looks. A new cluster that would draw a fair share of its labelled rows is its other one."""
-    n_old, k, known = int(labels.max()) + 1, len(clusters.bias), labels >= 0
-    preferred = clusters.own_cosines()[known].argmax(1)
-    drawn = torch.bincount(labels[known] * k + preferred, minlength=n_old * k).view(n_old, k)
-    labelled, loose = drawn.sum(1, keepdim=True), torch.bincount(clusters.members[~known], minlength=k)
-    expected = loose * (labelled / (loose[:n_old, None] + loose + 1)).clamp(max=0.5)  # if the cluster were of that class
-    is_look = (drawn >= 3) & (drawn >= 0.25 * labelled) & (drawn >= 0.7 * expected) & (torch.arange(k) >= n_old)
-    target = torch.where(is_look.any(0), (drawn * is_look).argmax(0), torch.arange(k))
-    sums = torch.zeros_like(clusters.sums).index_add_(0, target, clusters.sums)
-    return clusters._replace(sums=sums, members=target[clusters.members])
-
-
-def _without_empty(clusters: Clusters) -> Clusters:
-    kept, members = clusters.members.unique(return_inverse=True)
-    return clusters._replace(sums=clusters.sums[kept], bias=clusters.bias[kept], members=members)
+    k: int
+    low: int
+    high: int
 
 
 class Fit(NamedTuple):
@@ -215,6 +181,106 @@ class Fit(NamedTuple):
     answers: Answers
     n_classes: Count
     block_weights: list[float]
+
+    def renumbered(self, numbers: Tensor) -> "Fit":
+        """With cluster c as numbers[c]."""
+        return self._replace(model=self.model.renumbered(numbers), answers=_renumbered(self.answers, numbers))
+
+    def numbered_as(self, others: Tensor, labels: Tensor) -> "Fit":
+        """With its new classes under the numbers of the `others` clusters (N,) that match them best."""
+        k = self.n_classes.k
+        new = torch.tensor(sorted(set(range(k)) - set(labels.tolist())), dtype=torch.long)
+        overlaps = torch.bincount(self.answers.clusters * k + others, minlength=k * k).view(k, k)[new][:, new]
+        matched = linear_sum_assignment(overlaps.numpy(), maximize=True)[1]
+        return self.renumbered(torch.arange(k).index_put_((new,), new[matched]))
+
+
+def weigh(unit: Tensor, reduced: Tensor, labels: Tensor, switches: Switches) -> tuple[Tensor, merging.Evidence]:
+    """The whitening (d, d) of the rows that are clustered, and what there is to know of which of them belong together."""
+    neighbours = space.nearest(reduced, reduced, space.LINKS, skip_self=len(reduced) > 1)[1]
+    matrix = space.whitening(reduced, labels, neighbours[:, :3]) if switches.whiten else torch.eye(reduced.shape[1])
+    graph = Graph(F.normalize(reduced @ matrix, dim=1), switches.smooth)
+    return matrix, merging.Evidence(unit, neighbours, graph, labels)
+
+
+def _cluster(
+    evidence: merging.Evidence, k: int | None, least: int, earlier: Tensor, balance: bool | None
+) -> tuple[Clusters, Count]:
+    """Into k clusters, or as many as there seem to be, and then at `least` so many."""
+    tree = merging.grow(evidence, earlier, k or least)
+    counts = [max(least, tree.count(float(shift))) for shift in torch.linspace(merging.DOUBT, -merging.DOUBT, 5)]
+    if k:  # then the doubt is about which merges come last
+        counts = [max(least, round(k * factor)) for factor in (0.8, 0.9, 1, 1.1, 1.25)]
+    count = counts[2]
+
+    fitted = mixture.fit(evidence.graph, evidence.labels, tree.cut(count), count, earlier, balance)
+    if not k and len(fitted.clusters.unique()) >= least:  # polishing may have emptied some
+        kept, members = fitted.clusters.unique(return_inverse=True)
+        fitted, count = mixture.Mixture(members, fitted.bias[kept]), len(kept)
+    cuts = [tree.cut(other) for other in counts]
+    agreeing = [mixture.match(fitted.clusters, count, cut, int(cut.max()) + 1)[cut] == fitted.clusters for cut in cuts]
+    clusters = Clusters.of(evidence.graph, fitted, torch.stack(agreeing).float().mean(0))
+    return clusters, Count(k, k, k) if k else Count(count, min(counts[0], count), counts[-1])
+
+
+def _fit(
+    x: Tensor,
+    labels: Tensor,
+    k: int | None,
+    least: int,
+    seed: int,
+    widths: Sequence[int],
+    switches: Switches,
+    earlier: Tensor,
+    junk: Tensor,
+    originals: Tensor,
+) -> Fit:
+    """`fit`, for labels that count from 0 without gaps."""
+    weights = space.weigh_blocks(x, labels, widths)
+    sphere = Sphere.fit(x, widths, weights)
+    unit = sphere(x)
+    principal = space.principal(unit)
+    reduced = principal(unit)
+
+    # A burst counts once, and an outlier not at all.
+    width = strays.class_width(reduced, labels)
+    stand_ins = _stand_ins(reduced, labels, width, originals)
+    outliers = torch.zeros(len(x), dtype=torch.bool)
+    outliers[stand_ins[junk]] = labels[stand_ins[junk]] < 0
+    is_distinct = (stand_ins == torch.arange(len(x))) & ~outliers
+    fitted = _fitted_rows(reduced, labels, is_distinct.nonzero()[:, 0], seed)
+    surroundings, astray = Surroundings.fit(unit[fitted], labels[fitted])
+    outliers[fitted] = astray
+    unseen = (is_distinct & (labels < 0)).index_fill_(0, fitted, False)
+    if unseen.any():
+        outliers[unseen] = surroundings.outliers(unit[unseen])
+    fitted, surroundings = fitted[~astray], surroundings.of(~astray)
+
+    known = labels[fitted]
+    matrix, evidence = weigh(surroundings.rows, reduced[fitted], known, switches)
+    clusters, count = _cluster(evidence, k, least, earlier[fitted], switches.balance)
+
+    fits = _fits(surroundings.rows, surroundings.rows)
+    usual_fit = 0.5 * class_means(fits[:, None], clusters.members, count.k)[0][:, 0]
+    limits = torch.stack([(fits - usual_fit[clusters.members]).quantile(UNSEEN), torch.tensor(width)])
+    placed = clusters.own_rows()
+    calibrated = evidence_weights(placed.evidence[known < 0] if known.min() < 0 else placed.evidence)
+    own = _answers(placed, calibrated, torch.zeros(len(fitted), dtype=torch.bool))
+    own.confidence[known >= 0] = 1
+    model = Model(sphere, principal, principal.then(matrix), surroundings, clusters, calibrated, own, usual_fit, limits)
+
+    # The rows that were left out are placed like further ones.
+    answers = Answers.plain(labels.clone(), torch.ones(len(x)))
+    left_out = (stand_ins == torch.arange(len(x))).logical_and_(labels < 0).index_fill_(0, fitted, False).nonzero()[:, 0]
+    parts = [(fitted, own)]
+    if len(left_out):
+        placed = clusters.place(unit[left_out], model.whitened, surroundings)
+        parts.append((left_out, _answers(placed, calibrated, outliers[left_out])))
+    for rows, part in parts:
+        for whole, values in zip(answers, part, strict=True):
+            whole[rows] = values
+    answers.confidence[outliers] = answers.confidence[outliers].clamp(max=STRAY)
+    return Fit(model, _following(answers, stand_ins), count, weights)
 
 
 @torch.no_grad()
@@ -225,63 +291,27 @@ def fit(
     seed: int = 0,
     widths: Sequence[int] = (),
     switches: Switches | None = None,
-    earlier: Tensor | None = None,
-    junk: Tensor | None = None,
+    hints: Hints | None = None,
 ) -> Fit:
-    """Sort the rows x (N, d) into k classes, or into as many as there seem to be.
+    """Sort the rows x (N, d) into k classes, or into as many as there seem to be. Their order does not matter.
 
-    widths: splits the columns by encoder. earlier: clusters (N,) that rows are to stay in, -1 where there is none.
-    junk: which rows (N,) are outliers in any case.
+    widths: splits the columns by encoder.
     """
-    widths = widths or [x.shape[1]]
-    weights = space.weigh_blocks(x, labels, widths)
-    sphere = Sphere.fit(x, widths, weights)
-    unit = sphere(x)
-    principal = space.principal(unit)
-    reduced = principal(unit)
+    rows = torch.arange(len(x))
+    earlier, junk, originals, n_old = hints or Hints()
+    earlier = torch.full_like(rows, -1) if earlier is None else earlier
+    junk = rows < 0 if junk is None else junk
+    originals = rows if originals is None else originals
+    order = torch.from_numpy(np.lexsort([labels.numpy(), _checksums(x).numpy()]))
+    back = order.argsort()
 
-    # A burst counts once, and an outlier not at all.
-    width = strays.class_width(reduced, labels)
-    stand_ins = _stand_ins(reduced, labels, width)
-    marked = torch.zeros(len(x), dtype=torch.bool)
-    if junk is not None:
-        marked[stand_ins[junk]] = labels[stand_ins[junk]] < 0
-    fitted = _fitted_rows(labels, stand_ins, seed)
-    fitted = fitted[~marked[fitted]]
-    surroundings, astray = Surroundings.fit(unit[fitted], labels[fitted])
-    outliers = torch.zeros(len(x), dtype=torch.bool).index_put_((fitted,), astray)
-    unseen = ~torch.isin(stand_ins, fitted) & (labels < 0)
-    if unseen.any():
-        outliers[unseen] = surroundings.outliers(unit[unseen])
-    fitted = fitted[~astray]
-    surroundings = surroundings.of(~astray)
+    present = labels[labels >= 0].unique()
+    gapless = torch.searchsorted(present, labels).where(labels >= 0, -1)
+    least = max(n_old, int(labels.max()) + 1, 1)
+    options = seed, widths or [x.shape[1]], switches or Switches()
+    found = _fit(x[order], gapless[order], k, least, *options, earlier[order], junk[order], back[originals[order]])
 
-    rows, known = _Rows(reduced[fitted], switches or Switches(), seed), labels[fitted]
-    matrix, graph = rows.whiten(known)
-    counted = Count(k, k, k) if k else rows.estimate(graph, known)
-    clusters = rows.cluster(graph, known, counted.k, VOTERS)
-    if not k:
-        clusters = _with_second_looks(clusters, known)
-    if earlier is not None:
-        clusters = _carry_on(clusters, graph, known, earlier[fitted], k)
-    rehearsal = _rehearse(rows, known, counted.k)
-    if not k:
-        clusters = _without_empty(clusters)
-        counted = Count(len(clusters.bias), min(counted.low, len(clusters.bias)), max(counted.high, len(clusters.bias)))
-
-    fits = _fits(surroundings.rows, surroundings.rows)
-    usual_fit = 0.5 * class_means(fits[:, None], clusters.members, counted.k)[0][:, 0]
-    limits = torch.stack([(fits - usual_fit[clusters.members]).quantile(UNSEEN), torch.tensor(width)])
-    placed = clusters.own_rows()
-    evidence_weights = calibrate(placed.evidence[known < 0], *rehearsal, n_old=int(known.max()) + 1)
-    own = _answers(placed, evidence_weights, torch.zeros(len(fitted), dtype=torch.bool))
-    own.confidence[known >= 0] = 1
-    model = Model(sphere, principal, principal.then(matrix), surroundings, clusters, evidence_weights, own, usual_fit, limits)
-
-    # The rows that were left out are placed like further ones.
-    answers = _answers(clusters.place(unit, model.whitened, surroundings), evidence_weights, outliers | marked)
-    for whole, part in zip(answers, own, strict=True):
-        whole[fitted] = part
-    answers.clusters[labels >= 0] = labels[labels >= 0]
-    answers.confidence[labels >= 0] = 1
-    return Fit(model, _following(answers, stand_ins), counted, weights)
+    answers = Answers(*(column[back] for column in found.answers))
+    others = torch.arange(found.n_classes.k)
+    numbers = torch.cat([present, others[~torch.isin(others, present)]])
+    return found._replace(answers=answers._replace(stand_ins=order[answers.stand_ins])).renumbered(numbers)

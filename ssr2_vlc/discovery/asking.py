@@ -18,7 +18,7 @@ def _as_clustered(z: Tensor, labels: Tensor) -> Tensor:
     known = labels >= 0
     labels = labels.masked_scatter(known, labels[known].unique(return_inverse=True)[1])
     reduced = space.principal(z)(z)
-    whitened = reduced @ space.whitening(reduced, labels, space.neighbour_scatter(reduced))
+    whitened = reduced @ space.whitening(reduced, labels, space.nearest(reduced, reduced, 3, skip_self=True)[1])
     return space.Graph(F.normalize(whitened, dim=1)).smoothed
 
 

@@ -12,15 +12,16 @@ from .mixture import PULL, TEMPERATURE, Mixture, held_out_cosines
 from .space import NEIGHBOURS, Graph, Projection, nearest
 from .strays import Surroundings
 
-# A logistic regression of being right on `Placed.evidence`, fitted on the sets that docs/discovery.md names.
+# A logistic regression of being right on `Placed.evidence` and on the whole collection's mean margin, as
+# scripts/fit_discovery.py finds it.
 EVIDENCE_WEIGHTS = (0.21, 2.0, -3.34)
-CLARITY_WEIGHT = 0.36  # of the mean margin of the whole collection
+CLARITY_WEIGHT = 0.36
 
 
 class Placed(NamedTuple):
     clusters: Tensor  # (n,)
     second: Tensor  # (n,): the next likeliest cluster, or -1 if there is only one
-    evidence: Tensor  # (n, 3): the margin over the other clusters, the voters' agreement around the row, and 1
+    evidence: Tensor  # (n, 3): the margin over the other clusters, the agreement around the row, and 1
 
 
 class Clusters(NamedTuple):
@@ -30,7 +31,7 @@ class Clusters(NamedTuple):
     bias: Tensor  # (k,)
     rows: Tensor  # (n, d)
     members: Tensor  # (n,): each row's cluster
-    agreement: Tensor  # (n,): the share of the voters that put it there
+    agreement: Tensor  # (n,): the share of the plausible numbers of classes at which it is in that cluster
 
     @classmethod
     def of(cls, graph: Graph, mixture: Mixture, agreement: Tensor) -> "Clusters":
@@ -78,16 +79,6 @@ class Clusters(NamedTuple):
         return Placed(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _clarity(evidence: Tensor) -> float:
-    return CLARITY_WEIGHT * float(evidence[:, 0].mean()) if len(evidence) else 0.0
-
-
-def calibrate(evidence: Tensor, rehearsed: Tensor, right: Tensor, n_old: int) -> Tensor:
-    """The weights (3,) for the unlabelled rows' evidence. A rehearsal's evidence and rightness move the intercept."""
-    prior = torch.tensor(EVIDENCE_WEIGHTS)
-    shifts = torch.linspace(-4, 4, 161)[:, None]
-    logits = rehearsed @ prior + _clarity(rehearsed) + shifts
-    losses = F.binary_cross_entropy_with_logits(logits, right.float().expand_as(logits), reduction="none").sum(1)
-    losses *= min(1, 10 * n_old / max(len(right), 1))  # a class's rows go wrong together, so they count as ten at most
-    best = shifts[(losses + shifts[:, 0].square() / (2 * 0.5**2)).argmin()]  # few answers move it little
-    return prior + F.pad(best + _clarity(evidence if len(evidence) else rehearsed), (2, 0))
+def evidence_weights(evidence: Tensor) -> Tensor:
+    """The weights (3,) for a collection whose rows have this evidence (n, 3)."""
+    return torch.tensor(EVIDENCE_WEIGHTS) + F.pad(CLARITY_WEIGHT * evidence[:, :1].mean(0), (2, 0))

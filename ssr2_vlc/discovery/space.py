@@ -8,30 +8,81 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from ssr2_vlc.cluster import SAMPLE, class_means, sample
 
 DIMENSIONS = 256  # principal components that are kept
+WIDE = 1200  # rows of more numbers are reduced even if they are few
+EXACT = 6000  # rows up to which neighbours are sought among all
+PROBES = 8
 NARROW = 16  # rows of fewer numbers are coordinates, whose length matters, and not embeddings
-NEIGHBOURS = 6
+NEIGHBOURS = 6  # that a row is smoothed with
+LINKS = 10  # neighbours of a row that tell which clusters touch
 REACH = 0.12  # a neighbour whose cosine is this far below the nearest one's counts 1/e as much
 SHRINKAGE = (0.3, 0.05)  # of the within-class covariance towards I, with no labels and with very many
 
 
-def nearest(queries: Tensor, keys: Tensor, count: int, skip_self: bool = False) -> tuple[Tensor, Tensor]:
-    """The cosines and indices (n, count) of each unit row's nearest keys. With `skip_self`, the queries are the keys."""
-    count = min(count, len(keys) - skip_self)
-    rows = max(1, 2**24 // len(keys))
-    found = []
-    for start in range(0, len(queries), rows):
-        cosines = queries[start : start + rows] @ keys.T
-        if skip_self:
-            cosines.diagonal(start).fill_(-math.inf)
-        found.append(cosines.topk(count))
+def _exactly_nearest(queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    found = [(block @ keys.T).topk(count) for block in queries.split(max(1, 2**24 // len(keys)))]
     return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
+
+
+def _nearest_in_cells(queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The keys are divided into cells by k-means, and a query searches only the PROBES cells that are nearest to it."""
+    n_cells = max(PROBES, int(2 * math.sqrt(len(keys))))
+    some = keys[sample(len(keys), 20 * n_cells)]
+    centres = some[sample(len(some), n_cells)]
+    for _ in range(4):
+        centres = F.normalize(class_means(some, (some @ centres.T).argmax(1), n_cells)[0] + 1e-3 * centres, dim=1)
+    probes = _exactly_nearest(queries, centres, PROBES)[1]
+    cells = probes[:, 0] if queries is keys else _exactly_nearest(keys, centres, 1)[1][:, 0]
+
+    def by_cell(x: Tensor) -> tuple[Tensor, ...]:
+        return x.argsort(stable=True).split(torch.bincount(x, minlength=n_cells).tolist())
+
+    cosines = torch.full((probes.numel(), count), -math.inf)
+    indices = torch.zeros(probes.numel(), count, dtype=torch.long)
+    for members, visits in zip(by_cell(cells), by_cell(probes.flatten()), strict=True):
+        if taken := min(count, len(members)) * bool(len(visits)):
+            values, places = _exactly_nearest(queries[visits // PROBES], keys[members], taken)
+            cosines[visits, :taken], indices[visits, :taken] = values, members[places]
+    cosines, places = cosines.view(len(queries), -1).topk(count)
+    indices = indices.view(len(queries), -1).gather(1, places)
+
+    lacking = cosines[:, -1] == -math.inf  # their cells held too few
+    if lacking.any():
+        cosines[lacking], indices[lacking] = _exactly_nearest(queries[lacking], keys, count)
+    return cosines, indices
+
+
+def nearest(queries: Tensor, keys: Tensor, count: int, skip_self: bool = False) -> tuple[Tensor, Tensor]:
+    """The cosines and indices (n, count) of each unit row's nearest keys. With `skip_self`, the queries are the keys.
+
+    Where both are more than EXACT, the search is approximate.
+    """
+    search = _nearest_in_cells if min(len(queries), len(keys)) > EXACT else _exactly_nearest
+    cosines, indices = search(queries, keys, min(count + skip_self, len(keys)))
+    if not skip_self:
+        return cosines, indices
+    others = (indices == torch.arange(len(keys))[:, None]).argsort(dim=1, stable=True)[:, :-1]
+    return cosines.gather(1, others), indices.gather(1, others)
+
+
+def components(first: Tensor, second: Tensor, n: int) -> Tensor:
+    """The group (n,) of each of n nodes, given the two ends of each link. Groups are numbered by their lowest nodes."""
+    links = coo_array((np.ones(len(first)), (first.numpy(), second.numpy())), shape=(n, n))
+    return torch.from_numpy(connected_components(links, directed=False)[1]).long()
+
+
+def _unit(x: Tensor) -> Tensor:
+    """Of rows at any scale, whose squares may be too large or too small for float32."""
+    return F.normalize(x / x.abs().amax(1, keepdim=True).clamp(min=1e-36), dim=1)
 
 
 class Sphere(NamedTuple):
@@ -45,10 +96,11 @@ class Sphere(NamedTuple):
     def fit(cls, x: Tensor, widths: Sequence[int], weights: Sequence[float]) -> "Sphere":
         """Block b gets the share weights[b] of the variance."""
         if x.shape[1] < NARROW:
-            radius = (x - x.mean(0)).norm(dim=1).mean().clamp(min=1e-12)
-            return cls(torch.tensor([x.shape[1]]), 0.5 / radius[None], x.mean(0))
+            origin = x.double().mean(0)
+            radius = (x - origin).norm(dim=1).mean().clamp(min=1e-36)
+            return cls(torch.tensor([x.shape[1]]), (0.5 / radius[None]).float(), origin.float())
         blocks = x[sample(len(x), SAMPLE)].split(list(widths), 1)
-        variances = torch.stack([F.normalize(block, dim=1).var(0, correction=0).sum() for block in blocks])
+        variances = torch.stack([_unit(block).var(0, correction=0).sum() for block in blocks])
         return cls(torch.tensor(widths), (torch.tensor(weights) / variances.clamp(min=1e-12)).sqrt(), torch.zeros(0))
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -57,7 +109,7 @@ class Sphere(NamedTuple):
         unit = torch.empty_like(x)
         widths = self.widths.tolist()
         for block, out, scale in zip(x.split(widths, 1), unit.split(widths, 1), self.scales / self.scales.norm(), strict=True):
-            out.copy_(F.normalize(block, dim=1) * scale)
+            out.copy_(_unit(block) * scale)
         return unit
 
 
@@ -80,8 +132,10 @@ def principal(unit: Tensor) -> Projection:
         return Projection(torch.zeros(unit.shape[1]), torch.eye(unit.shape[1]))
     rows = unit[sample(len(unit), SAMPLE)]
     mean = rows.mean(0)
-    if len(rows) < 2 * DIMENSIONS:  # the components of so few rows would not serve for others
+    if len(rows) < 2 * DIMENSIONS and unit.shape[1] <= WIDE:  # the components of so few rows would serve badly for others
         return Projection(mean, torch.eye(unit.shape[1]))
+    if len(rows) < unit.shape[1]:
+        return Projection(mean, torch.linalg.svd(rows - mean, full_matrices=False).Vh[:DIMENSIONS].T.contiguous())
     vectors = torch.linalg.eigh(((rows - mean).T @ (rows - mean)).double()).eigenvectors
     return Projection(mean, vectors[:, -DIMENSIONS:].float())
 
@@ -90,11 +144,6 @@ def _scatter(residuals: Tensor) -> Tensor:
     """Σ r·rᵀ, scaled to the trace of I."""
     scatter = residuals.T @ residuals
     return scatter * len(scatter) / scatter.trace().clamp(min=1e-12)
-
-
-def neighbour_scatter(x: Tensor) -> Tensor:
-    """How near neighbours differ (d, d): a stand-in for the within-class covariance that needs no label."""
-    return _scatter((x[:, None] - x[nearest(x, x, 3, skip_self=True)[1]]).flatten(0, 1))
 
 
 def _evening(z: Tensor) -> Tensor:
@@ -110,10 +159,11 @@ def _evening(z: Tensor) -> Tensor:
     return (directions * (signal_share / (1 + 0.1 * ratios)).sqrt()).float()
 
 
-def whitening(x: Tensor, labels: Tensor, stand_in: Tensor) -> Tensor:
+def whitening(x: Tensor, labels: Tensor, neighbours: Tensor) -> Tensor:
     """S^-½, and then `_evening` (d, d).
 
-    S is the labelled classes' within-class covariance, mixed with the stand-in the more the fewer they are.
+    S is the labelled classes' within-class covariance. The fewer they are, the more it is mixed with how the rows differ from
+    their nearest `neighbours` (N, 3), which needs no label.
     """
     d = x.shape[1]
     if d <= NARROW:
@@ -122,6 +172,7 @@ def whitening(x: Tensor, labels: Tensor, stand_in: Tensor) -> Tensor:
     means, sizes = class_means(x, labels, int(labels.max()) + 1)
     freedom = int(known.sum() - (sizes > 0).sum())
     share = freedom / (freedom + min(d, DIMENSIONS))
+    stand_in = _scatter((x[:, None] - x[neighbours]).flatten(0, 1))
     scatter = share * _scatter(x[known] - means[labels[known]]) + (1 - share) * stand_in
     shrinkage = (1 - share) * SHRINKAGE[0] + share * SHRINKAGE[1]
     values, vectors = torch.linalg.eigh((1 - shrinkage) * scatter + shrinkage * torch.eye(d))
@@ -135,9 +186,11 @@ class Graph:
     def __init__(self, z: Tensor, smooth: bool = True) -> None:
         n = len(z)
         self.z = z
-        self.cosines, neighbours = nearest(z, z, min(NEIGHBOURS, max(1, n // 10)), skip_self=n > 1)
+        cosines, self.neighbours = nearest(z, z, LINKS, skip_self=n > 1)
+        count = min(NEIGHBOURS, max(1, n // 10))
+        cosines, neighbours = cosines[:, :count], self.neighbours[:, :count].contiguous()
         # A class with fewer rows than there are neighbours must not dissolve in the next one, so far neighbours count less.
-        strengths = ((self.cosines - self.cosines[:, :1]) / REACH).exp() * smooth
+        strengths = ((cosines - cosines[:, :1]) / REACH).exp() * smooth
 
         rows = torch.arange(n)
         links = torch.stack([rows.repeat_interleave(neighbours.shape[1]), neighbours.flatten()])
@@ -169,7 +222,7 @@ def weigh_blocks(x: Tensor, labels: Tensor, widths: Sequence[int]) -> list[float
     Equal weights stand unless others do better by a standard error, so that a few labels cannot move them.
     """
     equal = [1 / len(widths)] * len(widths)
-    if len(widths) == 1 or x.shape[1] < NARROW:
+    if len(widths) == 1 or x.shape[1] < NARROW or labels.max() < 0:
         return equal
     known = (labels >= 0).nonzero()[:, 0]
     known = known[sample(len(known), SAMPLE)]

@@ -7,17 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from ssr2_vlc.cluster import class_means, sample
 
-from .space import nearest
+from .space import NARROW, components, nearest
 
 BURST_WIDTHS = (0.02, 0.05, 0.1, 0.17, 0.25)  # as shares of the distance between two images of one class
 COMPANY = 3  # the neighbours whose mean distance tells how alone a row is
-CROWD = 0.075  # would-be outliers that lie together, and are this share of all rows, are a class
+CROWD = 4  # so many would-be outliers that lie together are a class
 TOGETHER = 0.6  # their distance to each other, at most, as a share of that to the labels
 CLOSER = 0.06  # the least `_closer` of a stranger
 
@@ -26,9 +24,10 @@ def class_width(z: Tensor, labels: Tensor) -> float:
     """The median distance between two labelled rows of one class. With few such pairs, twice that to a row's near neighbours."""
     known = (labels >= 0).nonzero()[:, 0]
     known = known[sample(len(known), 3000)]
-    distances = torch.pdist(z[known]).square() / 2
-    first, second = torch.triu_indices(len(known), len(known), 1)
-    within = distances[(labels[known[first]] == labels[known[second]]) & (distances > 1e-10)]  # copies say nothing of a class
+    first, second = (labels[known, None] == labels[known]).triu(1).nonzero().T
+    pairs = sample(len(first), 20_000)
+    distances = (z[known[first[pairs]]] - z[known[second[pairs]]]).square().sum(1) / 2
+    within = distances[distances > 1e-10]  # copies say nothing of a class
     if len(within) >= 3:
         return float(within.median())
     distinct = z[sample(len(z), 3000)].unique(dim=0)
@@ -36,9 +35,7 @@ def class_width(z: Tensor, labels: Tensor) -> float:
 
 
 def _components(is_linked: Tensor, neighbours: Tensor) -> Tensor:
-    rows, columns = is_linked.nonzero(as_tuple=True)
-    links = coo_array((np.ones(len(rows)), (rows.numpy(), neighbours[rows, columns].numpy())), shape=(len(is_linked),) * 2)
-    return torch.from_numpy(connected_components(links, directed=False)[1]).long()
+    return components(is_linked.nonzero()[:, 0], neighbours[is_linked], len(is_linked))
 
 
 def _first_of_each(groups: Tensor, rank: Tensor) -> Tensor:
@@ -54,7 +51,7 @@ def bursts(z: Tensor, width: float) -> Tensor:
     A burst is much narrower than a class, and stands apart: it gains no row when the reach grows by half.
     """
     groups = torch.arange(len(z))
-    if len(z) < 2:
+    if len(z) < 2 or z.shape[1] <= NARROW:  # in few dimensions, distinct points often lie that near by chance
         return groups
     cosines, neighbours = nearest(z, z, 16, skip_self=True)
     for share in BURST_WIDTHS:
@@ -80,11 +77,11 @@ def stand_ins(groups: Tensor, labels: Tensor, rank: Tensor) -> Tensor:
 def _crowds(neighbours: Tensor, candidates: Tensor, loneliness: Tensor) -> Tensor:
     """For each row (n,) of a crowd, the greatest loneliness in that crowd; 0 for the others.
 
-    A crowd is a large group of the candidates (n,), linked by being among each other's `neighbours` (n, m).
+    A crowd is a group of the candidates (n,), linked by being among each other's `neighbours` (n, m).
     """
     is_mutual = (neighbours[neighbours] == torch.arange(len(neighbours))[:, None, None]).any(2)
     groups = _components(is_mutual & candidates[:, None] & candidates[neighbours], neighbours)
-    is_crowd = torch.bincount(groups) >= max(2 * COMPANY, CROWD * len(groups))
+    is_crowd = torch.bincount(groups) >= CROWD
     greatest = torch.zeros(len(is_crowd)).scatter_reduce(0, groups, loneliness, "amax")
     return (greatest * is_crowd)[groups]
 
@@ -109,21 +106,25 @@ class Surroundings(NamedTuple):
         spread = loneliness.quantile(0.75) - loneliness.quantile(0.25)
 
         # A labelled row's distance to the other classes shows how far from all labels a new class may lie.
-        some = known.nonzero()[:, 0][sample(int(known.sum()), 2000)]
-        to_others = (1 - unit[some] @ unit[known].T).masked_fill(labels[some, None] == labels[known], 2).amin(1)
-        far = to_others.quantile(0.5) + 1.7 * (to_others.quantile(0.9) - to_others.quantile(0.5))
+        far = torch.tensor(2.0)
+        if known.any():
+            some = known.nonzero()[:, 0][sample(int(known.sum()), 1000)]
+            to_others = (1 - unit[some] @ unit[known].T).masked_fill(labels[some, None] == labels[known], 2).amin(1)
+            far = to_others.quantile(0.5) + 1.7 * (to_others.quantile(0.9) - to_others.quantile(0.5))
 
         limits = torch.stack([median + (2.5 * spread).maximum(0.5 * median), median + 0.3 * spread, far])
         surroundings = cls(unit, known, limits, torch.zeros(len(unit)))
         is_astray = surroundings._are_astray(unit, loneliness) & ~known
 
-        # In a small collection, a whole class can be far from the labels and more varied than the others.
+        # A whole class can be far from the labels and more varied than the others.
         to_labels = surroundings._to_labels(unit)
         candidates = (is_astray | (to_labels > far)) & (loneliness < TOGETHER * to_labels)
         allowed = _crowds(neighbours, candidates, loneliness)
         return surroundings._replace(allowed=allowed), is_astray & (loneliness > allowed)
 
     def _to_labels(self, unit: Tensor) -> Tensor:
+        if not self.labelled.any():
+            return torch.ones(len(unit))
         return 1 - nearest(unit, self.rows[self.labelled], 1)[0][:, 0]
 
     def _are_astray(self, unit: Tensor, loneliness: Tensor) -> Tensor:

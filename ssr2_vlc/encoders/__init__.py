@@ -92,7 +92,10 @@ def load_towers(name: str, flag: str = "the encoder", reading: Reading = USUAL) 
     """
     with _loading(name, flag):
         name = name.removeprefix("hf-hub:")
-        return _family(name, reading)(name, reading)
+        towers = _family(name, reading)(name, reading)
+    if reading.whole_photo and "image" in towers:
+        towers["image"].framing = towers["image"].framing._replace(squash=True, crop=1.0)
+    return towers
 
 
 def load_tower(name: str, kind: str, flag: str = "the encoder", reading: Reading = USUAL) -> Tower:

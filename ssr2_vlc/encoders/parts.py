@@ -19,6 +19,7 @@ class Reading(NamedTuple):
 
     own_preprocessing: bool = True  # its configuration of colours and framing is followed
     gelu: str = "auto"  # of a bare CLIP state dict: "quick" or "exact"; "assumed" reads models as older runs did
+    whole_photo: bool = False  # every photo is stretched to a square, whatever the model's own framing
 
 
 class Colours(nn.Module):
@@ -54,7 +55,9 @@ def split(
     """A tower whose last block is the tail. One that is read at its last token is causal, unless its texts are padded."""
     trunk = Trunk(nn.Sequential(*stem), blocks[:-1], causal=read == "last" and not facts.get("padded"))
     trunk.centre = not blocks[-1].post_norm
-    return Tower(trunk.eval(), Tail(blocks[-1], norm, projection, read), **facts)
+    tail = Tail(blocks[-1], norm, projection, read)
+    tail.causal = trunk.causal
+    return Tower(trunk.eval(), tail, **facts)
 
 
 def split_at_head(stem: Sequence[nn.Module], blocks: list[Block], norm: nn.Module, head: PoolingHead, **facts: Any) -> Tower:

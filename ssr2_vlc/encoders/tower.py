@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ssr2_vlc.models import is_plain
 from ssr2_vlc.system import UserError
 
 Tokenize = Callable[[list[str]], list[list[int]]]
@@ -75,7 +76,7 @@ class Block(nn.Module):
         return x.unflatten(2, (self.heads, -1)).transpose(1, 2)  # (n, T, d) -> (n, H, T, d/H)
 
     def _mlp(self, h: Tensor) -> Tensor:
-        h = h.to(self.fc1.weight.dtype)
+        h = h.to(next(self.fc1.parameters()).dtype)
         if self.gate:
             return self.fc2(self.activation(self.gate(h)) * self.fc1(h))
         return self.fc2(self.activation(self.fc1(h)))
@@ -89,12 +90,18 @@ class Block(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
         """x: (n, T, d). mask: (n, T), false on padding. -> (n, T, d)"""
         h = x if self.post_norm else self.norm1(x)
-        h = h.to(torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else self.q.weight.dtype)
+        h = h.to(torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else next(self.q.parameters()).dtype)
         q, k, v = (self._by_head(layer(h)) for layer in (self.q, self.k, self.v))
         if self.rotary:
             q, k = self.rotary(q), self.rotary(k)
         attended = F.scaled_dot_product_attention(q, k, v, None if mask is None else mask[:, None, None], is_causal=causal)
         return self._feed_forward(self._add(x, self.out(attended.transpose(1, 2).flatten(2)), 0))
+
+    def has_plain_layers(self) -> bool:
+        """Whether `one_query` is exact. It calls no layer on all the tokens, which a wrapper or a hook may need to see."""
+        linears = [self.q, self.k, self.v, self.out, self.fc1, self.fc2, *filter(None, [self.gate])]
+        norms = [self.norm1, self.norm2]
+        return all(map(is_plain, linears)) and all(is_plain(norm, nn.LayerNorm) for norm in norms)
 
     def one_query(self, x: Tensor, query: Tensor, mask: Tensor | None = None) -> Tensor:
         """The block's output (n, d) at one token, `query` (n, d), of zero-mean tokens x (n, T, d).
@@ -136,12 +143,18 @@ class PoolingHead(nn.Module):
         self.heads = heads
         self.activation = activation
 
-    def forward(self, x: Tensor) -> Tensor:
-        q = self.q(self.probe).view(self.heads, -1)  # (H, d/H)
-        keys = torch.einsum("he,hed->hd", q * q.shape[1] ** -0.5, self.k.weight.unflatten(0, (self.heads, -1)))
+    def _attend(self, q: Tensor, x: Tensor) -> Tensor:
+        """The heads' values (n, d), given their scaled queries (H, d/H)."""
+        if not (is_plain(self.k) and is_plain(self.v)):
+            k, v = (layer(x).unflatten(2, (self.heads, -1)) for layer in (self.k, self.v))
+            return torch.einsum("nht,nthe->nhe", torch.einsum("he,nthe->nht", q, k).softmax(2), v).flatten(1)
+        keys = torch.einsum("he,hed->hd", q, self.k.weight.unflatten(0, (self.heads, -1)))
         pooled = torch.bmm(keys.expand(len(x), -1, -1), x.mT).softmax(2) @ x  # (n, H, d)
-        values = torch.einsum("nhd,hed->nhe", pooled, self.v.weight.unflatten(0, (self.heads, -1)))
-        h = self.out(values.flatten(1) + self.v.bias)
+        return torch.einsum("nhd,hed->nhe", pooled, self.v.weight.unflatten(0, (self.heads, -1))).flatten(1) + self.v.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        q = self.q(self.probe).view(self.heads, -1)
+        h = self.out(self._attend(q * q.shape[1] ** -0.5, x))
         return h + self.fc2(self.activation(self.fc1(self.norm(h))))
 
 
@@ -180,7 +193,7 @@ class Trunk(nn.Module):
 
 
 class Tail(nn.Module):
-    """The trained part: the last block, a frozen layer norm and a projection.
+    """The trained part: any `earlier` blocks, the last block, a frozen layer norm and a projection.
 
     `read` says what the embedding is: the "first" token, the "last", the "mean" of all but the first `skip`, or the output
     of a pooling "head". With no block, the trunk is a whole model and its one token is projected.
@@ -195,6 +208,9 @@ class Tail(nn.Module):
         super().__init__()
         self.block = block.requires_grad_(True) if block else None
         self.norm = norm.requires_grad_(False)
+        self.earlier = nn.ModuleList()
+        self.before_head: nn.Module = nn.Identity()  # the frozen layer norm between those and a pooling head
+        self.causal = False
         self.read = read
         self.skip = skip
         if projection is None:  # DINO and MiniLM have none of their own
@@ -210,34 +226,54 @@ class Tail(nn.Module):
         """Autocast takes 16-bit tokens as they are."""
         return x if torch.is_autocast_enabled(x.device.type) else x.to(self.projection.dtype)
 
+    def _below_last(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The last block's input."""
+        x = x[..., : self.width]
+        if not self.earlier:
+            return x
+        x = x.to(self.projection.dtype)
+        for block in self.earlier:
+            x = block(x, None if self.causal else mask, self.causal)
+        return self.before_head(x)
+
+    def _one_token(self, x: Tensor, positions: Tensor | int, mask: Tensor | None) -> Tensor:
+        """The last block's output (n, d) at one token of each row."""
+        rows = slice(None) if isinstance(positions, int) else torch.arange(len(x), device=x.device)
+        dtype = self.projection.dtype
+        if not (is_plain(self.block, Block) and self.block.has_plain_layers()):
+            return self.block(x.to(dtype), None if self.causal else mask, self.causal)[rows, positions]
+        if self.earlier:  # the trunk's own tokens have a mean of zero already
+            x = x - x.mean(2, keepdim=True)
+        return self.block.one_query(self._computable(x), x[rows, positions].to(dtype), mask)
+
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Trunk tokens (n, T, d), padded past `lengths` (n,) -> embeddings (n, dim), not normalised."""
-        x, dtype = x[..., : self.width], self.projection.dtype
+        dtype = self.projection.dtype
         if self.block is None:
             return self._project(x[:, 0].to(dtype))
-        if self.read == "head":
-            return self._project(self.block(self._computable(x)))
 
         mask = None
         if lengths is None:
             lengths = torch.full((len(x),), x.shape[1], device=x.device)
         else:
             mask = torch.arange(x.shape[1], device=x.device) < lengths[:, None]
+        x = self._below_last(x, mask)
+        if self.read == "head":
+            return self._project(self.block(self._computable(x)))
         if self.read == "mean":
             h = self.block(x.to(dtype), mask)
             if mask is not None:
                 h = h * mask[..., None]
             return self._project(h[:, self.skip :].sum(1) / (lengths[:, None] - self.skip))
-        query = x[:, 0] if self.read == "first" else x[torch.arange(len(x), device=x.device), lengths - 1]
-        return self._project(self.block.one_query(self._computable(x), query.to(dtype), mask))
+        return self._project(self._one_token(x, 0 if self.read == "first" else lengths - 1, mask))
 
     def all_tokens(self, x: Tensor) -> Tensor:
         """An image's trunk tokens (n, T, d) -> the tower's output tokens (n, T or T + 1, dim), its embedding first."""
-        x = x.to(self.projection.dtype)
+        x = self._below_last(x).to(self.projection.dtype)
         if self.block is None:
             return self._project(x)
         if self.read == "head":  # the tokens that the head pools never meet the projection
-            return torch.cat([self(x)[:, None].to(x.dtype), x], 1)
+            return torch.cat([self._project(self.block(x))[:, None].to(x.dtype), x], 1)
         tokens = self.block(x)
         if self.read == "mean":
             tokens = torch.cat([tokens[:, self.skip :].mean(1, keepdim=True), tokens], 1)
@@ -245,7 +281,7 @@ class Tail(nn.Module):
 
     def frozen_patches(self, x: Tensor) -> Tensor | None:
         """Those of `all_tokens` after the first, if no trained layer makes them: a head's inputs, or what x carries."""
-        if self.read == "head":
+        if self.read == "head" and not self.earlier:
             return x
         if x.shape[2] > self.width:
             return x[:, 1:, self.width :]
@@ -277,6 +313,18 @@ class Tower:
         if not self.frozen_tail:
             return tokens
         return torch.cat([tokens, self.frozen_tail.all_tokens(tokens).to(dtype)], 2)
+
+    def train_blocks(self, count: int, asked: str) -> None:
+        """Move blocks from the trunk to the tail, until that has `count`. A pooling head counts as one."""
+        trunk, tail = self.trunk, self.tail
+        if count > len(trunk.blocks) + 1:
+            raise UserError(f"{asked}: give at most {len(trunk.blocks) + 1}")
+        if count == 1:
+            return
+        tail.earlier = nn.ModuleList(list(trunk.blocks)[1 - count :]).requires_grad_(True)
+        del trunk.blocks[1 - count :]
+        if trunk.norm:
+            tail.before_head, trunk.norm = trunk.norm, None
 
     def with_frozen_patches(self) -> "Tower":
         """Only a block that is read at its class token has work to be spared."""

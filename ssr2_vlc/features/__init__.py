@@ -45,7 +45,9 @@ class Features:
         """The "image" or the "text" tower, with the gradients that the method trains switched on."""
         settings, setting = self.settings, f"{kind}_encoder"
         name = getattr(settings, setting)
-        tower = encoders.load_tower(name, kind, option(setting), settings.reading).to(self.device, self.precision)
+        tower = encoders.load_tower(name, kind, option(setting), settings.reading)
+        tower.train_blocks(settings.train_blocks, f"--train-blocks {settings.train_blocks} does not suit {name}")
+        tower.to(self.device, self.precision)
         for note in tower.notes:
             system.say(f"{option(setting)} {name} {note}")
         self.note_weights(setting, fingerprint(tower.trunk))
@@ -59,10 +61,11 @@ class Features:
         return tower
 
     def _room_on_gpu(self, example: Tensor) -> int:
-        """The bytes that are free, less what a step needs, which is far more if all of the last block's tokens are read."""
+        """The bytes that are free, less what a step needs, which is far more for each block that computes all its tokens."""
         torch.cuda.empty_cache()  # what torch holds of a retriever that has gone does not count as free
         rows = 2 * self.settings.batch_size // system.size()
-        bytes_a_value = 100 if self.settings.attends_to_patches and self.settings.patches == "trained" else 12
+        is_whole = self.settings.attends_to_patches and self.settings.patches == "trained"
+        bytes_a_value = 12 + 100 * (self.settings.train_blocks - 1 + is_whole)
         return torch.cuda.mem_get_info(self.device)[0] - GPU_RESERVE - rows * example.numel() * bytes_a_value
 
     def cached(

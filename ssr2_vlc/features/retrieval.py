@@ -58,6 +58,11 @@ def _without(entries: list[str], class_names: Sequence[str], single_words: bool 
     return kept
 
 
+def _check_dropped(class_names: Sequence[str], removed: int) -> None:
+    if class_names and not removed:
+        raise UserError(f"--drop-class-names finds no class's name in the text, not even {class_names[0]!r}: leave it out")
+
+
 def _vocabulary(retriever: Retriever, queries: Tensor, entries: list[str]) -> Vocabulary:
     """Of --vocabulary if that is given, and otherwise of the run's own `entries`."""
     if source := retriever.features.settings.vocabulary:
@@ -65,7 +70,9 @@ def _vocabulary(retriever: Retriever, queries: Tensor, entries: list[str]) -> Vo
     return Vocabulary(entries, retriever.keys(entries).cpu(), queries)
 
 
-def nearest_prompts(retriever: Retriever, tower: Tower, queries: Tensor, tags: list[str], attributes: list[str]) -> Prompts:
+def nearest_prompts(
+    retriever: Retriever, tower: Tower, queries: Tensor, tags: list[str], attributes: list[str], typos: int = 0
+) -> Prompts:
     """Each image's nearest tags and attributes, behind the base prompt or joined with it in one sentence."""
     features, settings = retriever.features, retriever.features.settings
     tag_rows = rta.nearest(queries, retriever.keys(tags), settings.num_tags).cpu()
@@ -80,15 +87,15 @@ def nearest_prompts(retriever: Retriever, tower: Tower, queries: Tensor, tags: l
         texts = [rta.joined_sentence(row[0], row[1 : 1 + n_tags], row[1 + n_tags :]) for row in rows]
         table = torch.arange(len(texts))[:, None]
     trunk = TextTrunk(tower, features.precision, features.cache_dir)
-    return Prompts(trunk, texts, table, n_tags, settings.typos if features.keep else 0)
+    return Prompts(trunk, texts, table, n_tags, typos)
 
 
 class RetrievedText:
     """SSR²-GCD's text. A method with no text tower retrieves only to name its classes, or not at all."""
 
-    def __init__(self, features: Features, tower: Tower | None, images: Images, dropped_names: Sequence[str]) -> None:
+    def __init__(self, features: Features, tower: Tower | None, images: Sets[Images], dropped_names: Sequence[str]) -> None:
         settings = features.settings
-        self.prompts: Prompts | None = None
+        self.prompts: Sets[Prompts | None] = Sets(None, None, None)
         self.vocabulary: Vocabulary | None = None
         self.lexicons: list[list[str]] = []  # the tags and attributes that were searched
         self.summary: dict[str, dict[str, int]] = {}  # for results.json
@@ -98,15 +105,18 @@ class RetrievedText:
         all_tags, all_attributes = lexicon(features, settings.tags), lexicon(features, settings.attributes, "definition")
         tags, attributes = _without(all_tags, dropped_names), _without(all_attributes, dropped_names)
         self.summary["removed"] = {"tags": len(all_tags) - len(tags), "attributes": len(all_attributes) - len(attributes)}
+        _check_dropped(dropped_names, sum(self.summary["removed"].values()))
 
         retriever = Retriever(features)
-        queries = retriever.queries(images)
-        tags = retriever.shortlist(tags, queries, settings.num_tags)
+        queries = images.map(retriever.queries)
+        tags = retriever.shortlist(tags, queries.pool, settings.num_tags)
         if tower:
-            attributes = retriever.shortlist(attributes, queries, settings.num_attributes, ATTRIBUTES_SHORTLISTED)
-            self.prompts = nearest_prompts(retriever, tower, queries, tags, attributes)
+            attributes = retriever.shortlist(attributes, queries.pool, settings.num_attributes, ATTRIBUTES_SHORTLISTED)
+            self.prompts = queries.map(
+                lambda part: nearest_prompts(retriever, tower, part, tags, attributes, settings.typos * (part is queries.pool))
+            )
         self.lexicons = [tags, attributes]
-        self.vocabulary = _vocabulary(retriever, queries, tags)
+        self.vocabulary = _vocabulary(retriever, queries.scored, tags)
 
 
 class Words:
@@ -120,6 +130,7 @@ class Words:
         whole = system.on_first(lambda: word_memory(settings.captions, features.cache_dir))
         allowed = _without(whole, dropped_names, single_words=True)
         self.removed = len(whole) - len(allowed)
+        _check_dropped(dropped_names, self.removed)
         retriever = Retriever(features)
         if retriever.image and retriever.name != settings.text_encoder and "text_encoder" in settings.changes():
             system.warn(f"--text-encoder has no effect, since {retriever.name} embeds the words itself")

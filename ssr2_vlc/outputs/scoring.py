@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ssr2_vlc import eval as metrics
-from ssr2_vlc import rta
+from ssr2_vlc import files, rta
 from ssr2_vlc.cluster import sample
 from ssr2_vlc.data import Split
 from ssr2_vlc.datasets import Sets
@@ -30,6 +30,35 @@ def score(split: Split, clusters: Tensor, rows: np.ndarray) -> dict[str, float |
     if split.truth is None:
         return dict.fromkeys(ACCURACIES)
     return metrics.scores(split.truth[rows], clusters.numpy(), split.truth[rows] < len(split.old_classes))
+
+
+def _by_class_and_group(folder: Path, split: Split, clusters: Tensor, rows: np.ndarray) -> dict[str, Any]:
+    """All under the one match of the overall score. This writes per_class.csv."""
+    assert split.truth is not None
+    truth, n_old, names = split.truth[rows], len(split.old_classes), [*split.old_classes, *split.new_classes]
+    right = metrics.are_right(truth, clusters.numpy())
+    classes, sizes = np.unique(truth, return_counts=True)
+    hits = np.bincount(truth[right], minlength=len(names))[classes]
+    table = [
+        (names[c], str(c < n_old).lower(), size, hit, f"{100 * hit / size:.2f}")
+        for c, size, hit in zip(classes, sizes, hits, strict=True)
+    ]
+    files.write_csv(folder / "per_class.csv", ("class", "old", "images", "right", "accuracy"), table)
+
+    result: dict[str, Any] = {"balanced": metrics.all_old_new(hits / sizes, classes < n_old)}
+    if split.groups is not None:
+        members = {str(name): split.groups[rows] == name for name in np.unique(split.groups[rows]) if name}
+        result["groups"] = {
+            name: metrics.all_old_new(right[mask], truth[mask] < n_old) | {"n": int(mask.sum())} for name, mask in members.items()
+        }
+    return result
+
+
+def has_collapsed(clusters: Tensor, z: Tensor, k: int) -> bool:
+    """Whether all embeddings have become one, or the images crowd into a quarter of the clusters, as e^entropy counts them."""
+    shares = torch.bincount(clusters) / len(clusters)
+    in_effect = float(torch.special.entr(shares).sum().exp())
+    return k > 1 and (in_effect < max(1.2, k / 4) or float(z.var(0, correction=0).sum()) < 1e-8)
 
 
 def neighbours(z: Tensor, k: int, rows: Tensor | None = None) -> Tensor:
@@ -86,7 +115,7 @@ def live_scores(folder: Path, board: Any, pool: Split) -> Iterator[None]:
 
 
 def scores(folder: Path, splits: Sets[Split], outcome: Outcome) -> dict[str, Any]:
-    """The figures of results.json. Where there is a ground truth, this writes sample.safetensors too."""
+    """The figures of results.json. Where there is a ground truth, this writes per_class.csv and sample.safetensors too."""
     split, rows = splits.scored, np.flatnonzero(splits.scored.labels < 0)
     by_rule = outcome.summary.get("k_by_rule", {})
     result: dict[str, Any] = score(split, outcome.clusters[rows], rows) | outcome.summary
@@ -98,6 +127,7 @@ def scores(folder: Path, splits: Sets[Split], outcome: Outcome) -> dict[str, Any
         return result
 
     truth = split.truth[rows]
+    result |= _by_class_and_group(folder, split, outcome.clusters[rows], rows)
     result["k_true"] = len(split.old_classes) + len(split.new_classes)
     if outcome.cluster_at:
         wanted = {result["k_true"], result["k_estimate"], *by_rule.values()}

@@ -31,23 +31,34 @@ FURTHER_COLUMNS = ("outlier", "second", "duplicate_of")  # of discover.py and th
 SUGGESTED = 20  # photos to label next
 
 
-def write_predictions(
-    file: Path, paths: Sequence[str], answers: Answers, result: dict[str, Any], rows: Sequence[int], further: bool
-) -> None:
-    """These rows of the answers, under the names and numbers of a results.json. `further` adds the FURTHER_COLUMNS."""
-    names, numbers, table = cluster_names(result), result["numbers"], []
-    for row, (cluster, second, confidence, outlier, stand_in) in zip(
-        rows, zip(*(x[rows].tolist() for x in answers), strict=True), strict=True
-    ):
-        cells = [paths[row], numbers[cluster], names[cluster], str(cluster < result["n_old"]).lower(), f"{confidence:.4f}"]
+def prediction_rows(paths: Sequence[str], answers: Answers, result: dict[str, Any], further: bool) -> list[dict[str, Any]]:
+    """Each image's answer, under the names and numbers of a results.json. `further` adds the FURTHER_COLUMNS."""
+    names, numbers, rows = cluster_names(result), result["numbers"], []
+    for path, cluster, second, confidence, outlier, stand_in in zip(paths, *(x.tolist() for x in answers), strict=True):
+        row = dict(zip(COLUMNS, [path, numbers[cluster], names[cluster], cluster < result["n_old"], confidence], strict=True))
         if further:
-            cells += [
-                str(outlier).lower(),
-                names[second] if second >= 0 else "",
-                paths[stand_in] * (paths[stand_in] != paths[row]),
-            ]
-        table.append(cells)
-    files.write_csv(file, COLUMNS + FURTHER_COLUMNS * further, table)
+            duplicate_of = paths[stand_in] if paths[stand_in] != path else ""
+            row |= zip(FURTHER_COLUMNS, [outlier, names[second] if second >= 0 else "", duplicate_of], strict=True)
+        rows.append(row)
+    return rows
+
+
+def write_predictions(file: Path, rows: Sequence[dict[str, Any]]) -> None:
+    def written(value: object) -> object:
+        if isinstance(value, bool):
+            return str(value).lower()
+        return f"{value:.4f}" if isinstance(value, float) else value
+
+    files.write_csv(file, list(rows[0]), (map(written, row.values()) for row in rows))
+
+
+def _add_truth(rows: list[dict[str, Any]], split: Split) -> None:
+    classes = [*split.old_classes, *split.new_classes]
+    for i, row in enumerate(rows):
+        if split.truth is not None:
+            row["true_class"] = classes[split.truth[i]]
+        if split.groups is not None:
+            row["group"] = str(split.groups[i])
 
 
 def _write_embeddings(file: Path, splits: Sequence[Split], embeddings: Sequence[dict[str, Tensor]], **scored: Any) -> None:
@@ -141,6 +152,8 @@ def finish(
         "scored_on": "the test split" if settings.inductive else "the unlabelled images of the training pool",
         "vocabulary": settings.vocabulary and content_hash(settings.vocabulary),
     }
+    if settings.epochs and not outcome.answers:  # discovery's classes may be of any size
+        result["collapsed"] = scoring.has_collapsed(outcome.clusters, z, outcome.k)
     for example in result.get("examples", []):
         example["path"] = split.paths[example["row"]]
     answers = _settled(split, outcome, hashes, collection)
@@ -164,7 +177,9 @@ def finish(
 
     # Tables
     predictions = folder.path / "predictions.csv"
-    write_predictions(predictions, split.paths, answers, result, rows, further=bool(outcome.answers))
+    table = prediction_rows(split.paths, answers, result, further=bool(outcome.answers))
+    _add_truth(table, split)
+    write_predictions(predictions, [table[row] for row in rows])
     result["predictions"] = content_hash(str(predictions))
     if outcome.answers:
         result["n_outliers"] = int(answers.outliers[rows].sum())
@@ -190,6 +205,10 @@ def summary(folder: Path, result: dict[str, Any]) -> str:
     lines = [f"K = {result['k']} ({result['k_source']}): {result['n_old']} known and {result['k'] - result['n_old']} new classes"]
     if "k_range" in result and result["k_range"][0] < result["k_range"][1]:
         lines[0] += "; K is plausibly from {} to {}".format(*result["k_range"])
+    if result["clusters_in_use"] < result["k"]:
+        lines.append(f"the unlabelled images are in {result['clusters_in_use']} of those {result['k']} clusters")
+    if result.get("collapsed"):
+        lines.append("training has collapsed: it no longer tells the images apart. Lower --lr and --encoder-lr")
     if result.get("n_outliers") or result.get("n_duplicates"):
         lines.append(f"{result['n_outliers']:,} outliers, {result['n_duplicates']:,} near-duplicates")
     if since := result.get("since"):
@@ -199,6 +218,9 @@ def summary(folder: Path, result: dict[str, Any]) -> str:
     if result["all"] is not None:
         lines += [f"on {result['n_unlabelled']:,} images, {result['scored_on']}:", f"{'':26}{'All':>7}{'Old':>7}{'New':>7}"]
         scored = {result["settings"]["method"]: result, "baseline (frozen k-means)": result["baseline"]}
+        if result["settings"].get("split"):
+            scored |= {"class-balanced": result["balanced"]}
+            scored |= {f"group {name}": scores for name, scores in result.get("groups", {}).items()}
         scored |= {
             f"{key.replace('_k', ' K')} = {result[key]['k']}": result[key] for key in ("true_k", "estimated_k") if key in result
         }

@@ -2,16 +2,20 @@
 
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import refusal
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import ssr2_vlc
 import train_ssr2
 from ssr2_vlc import config, data, losses, runs
 from ssr2_vlc import eval as tables
+from ssr2_vlc.encoders.tower import Tail
 
 
 @pytest.mark.parametrize(
@@ -48,14 +52,57 @@ def test_init_from_starts_where_the_other_run_ended(script, small, train):
 
 def test_init_from_takes_only_what_fits(train, tmp_path, capsys):
     first = train("ssr2")
-    for flags in (["--num-classes", 7], ["--known-classes", 4]):
-        other = train.loop("ssr2", "--init-from", first.folder, "--epochs", 0, *flags)
-        assert "none that fit: classifiers.image, classifiers.text" in capsys.readouterr().err
-        assert torch.equal(*(x.tensors["model.tails.text.projection"] for x in (first, other)))
+    fewer = train.loop("ssr2", "--init-from", first.folder, "--epochs", 0, "--num-classes", 5)
+    assert "the classifiers start afresh" in capsys.readouterr().err
+    assert torch.equal(*(x.tensors["model.tails.text.projection"] for x in (first, fewer)))
     vlc = train.loop("vlc", "--init-from", first.folder, "--epochs", 0)
     assert torch.equal(vlc.tensors["model.best.tails.image.projection"], first.tensors["model.tails.image.projection"])
     assert "trained on other weights" in refusal(train, "ssr2", "--init-from", first.folder, small=True)
+    assert "give --train-blocks 1" in refusal(train, "ssr2", "--init-from", first.folder, "--train-blocks", 2)
     assert "not a finished run" in refusal(train, "ssr2", "--init-from", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"), [("ssr2", []), ("ssr2", ["--method", "simgcd"]), ("vlc", []), ("vlc", ["--preset", "clip"])]
+)
+def test_two_blocks_are_trained_and_restored(script, flags, train):
+    before, after = (train(script, "--train-blocks", 2, *flags, "--epochs", epochs) for epochs in (0, 1))
+    moved = [
+        name for name, x in after.tensors.items() if "tails.image" in name and not torch.equal(x, before.tensors.get(name, x))
+    ]
+    assert any("earlier.0.fc1" in name for name in moved) and any("block.fc1" in name for name in moved)
+    stored = np.load(after.folder / "embeddings.npz")
+    for modality, z in ssr2_vlc.load(after.folder, cache_dir=train.folder / "cache").embed(stored["paths"].tolist()).items():
+        np.testing.assert_allclose(z, stored[modality], atol=1e-3)
+
+
+def test_more_blocks_than_the_tower_has_are_refused(train):
+    assert "give at most 2" in refusal(train, "ssr2", "--train-blocks", 3)
+
+
+@pytest.mark.parametrize(("script", "small"), [("ssr2", False), ("ssr2", True), ("vlc", False)])
+def test_a_loaded_run_embeds_and_predicts_paths_and_pil_images(script, small, train):
+    finished = train(script, small=small)
+    run, paths = ssr2_vlc.load(finished.folder, cache_dir=train.folder / "cache"), [row["path"] for row in finished.predictions]
+    assert isinstance(run.tails["image"], torch.nn.Module) and not run.training
+    for photos in (paths, map(Path, paths), [Image.open(path) for path in paths]):
+        assert [row["name"] for row in run.predict(photos)] == [row["name"] for row in finished.predictions]
+    before = run.embed(paths[0])["image"]
+    torch.testing.assert_close(run.embed(Image.open(paths[0]))["image"], before)
+    with torch.no_grad():
+        run.tails["image"].projection.neg_()
+    assert not torch.allclose(run.embed(paths[0])["image"], before, atol=0.01)
+
+
+@pytest.mark.parametrize("script", ["ssr2", "vlc"])
+def test_a_collapsed_run_says_so(script, train, capsys, monkeypatch):
+    train(script, small=True)
+    assert "has collapsed" not in capsys.readouterr().out
+    forward = Tail.forward
+    monkeypatch.setattr(Tail, "forward", lambda *inputs: 0 * forward(*inputs) + 1)
+    result = train(script, "--method", "simgcd" if script == "ssr2" else "gcd").results
+    said = capsys.readouterr().out
+    assert "training has collapsed" in said and "are in 1 of those 6 clusters" in said and result["clusters_in_use"] == 1
 
 
 def board(folder):

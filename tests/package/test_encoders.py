@@ -1,5 +1,6 @@
 """Trunk + tail against each library's own forward pass."""
 
+import copy
 import functools
 import hashlib
 import json
@@ -12,6 +13,7 @@ import clip
 import huggingface_hub
 import numpy as np
 import open_clip
+import peft
 import pytest
 import timm
 import torch
@@ -50,25 +52,25 @@ def hub_reference(name, kind, pixels):
     family = model.config.model_type
     if kind == "image":
         x = standardised(pixels, {"clip": parts.CLIP_COLOURS, "siglip": HALVES}.get(family, parts.IMAGENET_COLOURS))
-        return model, model.get_image_features(x).pooler_output if family in ("clip", "siglip") else model(x).last_hidden_state[
-            :, 0
-        ]
+        if family in ("clip", "siglip"):
+            return model, lambda model: model.get_image_features(x).pooler_output
+        return model, lambda model: model(x).last_hidden_state[:, 0]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     if family == "siglip":
         batch = tokenizer([text.lower() for text in TEXTS], padding="max_length", max_length=64, return_tensors="pt")
-        return model, model.get_text_features(batch["input_ids"]).pooler_output
+        return model, lambda model: model.get_text_features(batch["input_ids"]).pooler_output
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
     if family == "clip":
-        return model, model.get_text_features(**batch).pooler_output
+        return model, lambda model: model.get_text_features(**batch).pooler_output
     mask = batch["attention_mask"][..., None]
-    return model, (model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
+    return model, lambda model: (model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
 
 
 def reference(name, kind, pixels):
-    """The library's model and its embeddings."""
+    """The library's model, and a function that gives that model's embeddings."""
     if Path(name).name.startswith("timm"):
         model = timm.create_model(f"local-dir:{name}", pretrained=True, num_classes=0).eval()
-        return model, model(standardised(pixels, ODD_COLOURS))
+        return model, lambda model: model(standardised(pixels, ODD_COLOURS))
     if name in openai_clip.REPOSITORIES:
         model = open_clip_model(f"hf-hub:{openai_clip.REPOSITORIES[name]}")
         tokenize, colours = open_clip.tokenize, parts.CLIP_COLOURS
@@ -78,7 +80,9 @@ def reference(name, kind, pixels):
         model, tokenize, colours = clip.load(name, device="cpu")[0], clip.tokenize, parts.CLIP_COLOURS
     else:
         return hub_reference(name, kind, pixels)
-    return model, model.encode_text(tokenize(TEXTS)) if kind == "text" else model.encode_image(standardised(pixels, colours))
+    if kind == "text":
+        return model, lambda model: model.encode_text(tokenize(TEXTS))
+    return model, lambda model: model.encode_image(standardised(pixels, colours))
 
 
 def save_timm(folder, architecture, **arguments):
@@ -98,8 +102,8 @@ def save_open_clip(folder, quick_gelu=False, vision=(), text=()):
     config = {
         "embed_dim": 24,
         "quick_gelu": quick_gelu,
-        "vision_cfg": {"image_size": 32, "patch_size": 8, "width": 32, "head_width": 8, "layers": 2, **dict(vision)},
-        "text_cfg": {"width": 32, "heads": 4, "layers": 2, **dict(text)},
+        "vision_cfg": {"image_size": 32, "patch_size": 8, "width": 32, "head_width": 8, "layers": 3, **dict(vision)},
+        "text_cfg": {"width": 32, "heads": 4, "layers": 3, **dict(text)},
     }
     folder.mkdir()
     save_file(roughen(open_clip.CLIP(**config)).state_dict(), folder / "open_clip_model.safetensors")
@@ -124,7 +128,7 @@ def zoo(tmp_path_factory):
     for name, config in configs.items():
         roughen(transformers.AutoModel.from_config(config)).save_pretrained(folder / name)
 
-    small = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 4}
+    small = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 3, "num_heads": 4}
     save_timm(folder / "timm-vit", "vit_tiny_patch16_224", **small)
     save_timm(folder / "timm-mean", "vit_tiny_patch16_224", **small, global_pool="avg", qkv_bias=False)
     save_timm(folder / "timm-swiglu", "vit_giant_patch14_reg4_dinov2", **small)
@@ -133,14 +137,39 @@ def zoo(tmp_path_factory):
     save_timm(folder / "timm-qk-norm", "vit_tiny_patch16_224", **small, qk_norm=True)
     save_timm(folder / "timm-resnet", "test_resnet")
     save_open_clip(folder / "open-clip")
+    state = roughen(clip.model.CLIP(32, 32, 3, 64, 8, 77, 49408, 64, 1, 3)).half().state_dict()
+    torch.save(state | {"input_resolution": torch.tensor(32)}, folder / "deep-clip.pt")
     save_open_clip(folder / "open-clip-quick", quick_gelu=True, vision={"ls_init_value": 0.5})
     save_open_clip(folder / "open-clip-odd", vision={"pool_type": "avg"}, text={"no_causal_mask": True, "pool_type": "last"})
     return folder
 
 
-def compare(name, kind, size=32, splits=True):
-    tower = load_towers(name)[kind]
+def with_lora(tail):
+    """Adds adapters around q, k and v. Returns each with its layer's pretrained matrix."""
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(r=2, lora_alpha=2, target_modules=["q", "k", "v"], init_lora_weights=False), tail
+    )
+    return [layer for layer in tail.modules() if isinstance(layer, peft.tuners.lora.Linear)]
+
+
+def counterpart(model, parameter):
+    """The values and the gradient of the library's parameter, or of the part of one, that equals this one of ours.
+
+    It is found by its values, so the test knows none of the libraries' attribute names.
+    """
+    pieces = [(p.data, torch.zeros_like(p) if p.grad is None else p.grad) for p in model.parameters() if p.ndim and len(p) < 5000]
+    pieces += [pair for n in (2, 3) for p, g in pieces if len(p) % n == 0 for pair in zip(p.chunk(n), g.chunk(n), strict=True)]
+    pieces += [(p.T, g.T) for p, g in pieces if p.ndim == 2]
+    (found,) = ((p, g) for p, g in pieces if torch.equal(p, parameter))
+    return found
+
+
+def compare(name, kind, size=32, splits=True, blocks=1, lora=False):
+    tower = copy.deepcopy(load_towers(name)[kind]) if blocks > 1 or lora else load_towers(name)[kind]
     assert (tower.tail.block is not None) == splits
+    tower.train_blocks(blocks, "")
+    assert len(tower.tail.earlier) == blocks - 1
+    adapters = with_lora(tower.tail) if lora else []
     pixels = torch.randint(256, (3, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     if kind == "image":
         ours = tower.tail(tower.trunk(pixels))
@@ -150,22 +179,30 @@ def compare(name, kind, size=32, splits=True):
         trunk.dtype = torch.float32
         trunk.keep(TEXTS[:2])
         ours = trunk(TEXTS).through(tower.tail)
-    model, theirs = reference(name, kind, pixels)
+
+    model, embed = reference(name, kind, pixels)
+    merged = {}  # the library gets W + B·A where we have an adapter
+    if lora:
+        model = copy.deepcopy(model)
+        for adapter in adapters:
+            matrix = counterpart(model, adapter.weight)[0]
+            merged[adapter] = matrix.add_(adapter.get_delta_weight("default").detach()).clone()
+    theirs = embed(model)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     for module in (tower.tail, model):
         module.zero_grad()
     for z in (ours, theirs):
         (F.normalize(z, dim=1) * unit(*z.shape).float()).sum().backward()
 
-    # A parameter's counterpart is found by its values, so the test knows none of the libraries' attribute names.
-    pieces = [(p.data, p.grad) for p in model.parameters() if p.grad is not None and p.ndim]
-    pieces += [pair for n in (2, 3) for p, g in pieces if len(p) % n == 0 for pair in zip(p.chunk(n), g.chunk(n), strict=True)]
-    pieces += [(p.T, g.T) for p, g in pieces if p.ndim == 2]
+    assert len(merged) == 3 * blocks * lora
+    for adapter, matrix in merged.items():
+        a, b, grad = adapter.lora_A["default"].weight, adapter.lora_B["default"].weight, counterpart(model, matrix)[1]
+        torch.testing.assert_close((a.grad, b.grad), (b.T @ grad, grad @ a.T), atol=1e-4, rtol=1e-4)
     for title, parameter in tower.tail.named_parameters():
-        if parameter.requires_grad and not (title == "projection" and torch.equal(parameter, torch.eye(len(parameter)))):
-            (expected,) = (g for p, g in pieces if torch.equal(p, parameter))
+        is_ours_alone = "lora" in title or (title == "projection" and torch.equal(parameter, torch.eye(len(parameter))))
+        if parameter.requires_grad and not is_ours_alone:
             grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            torch.testing.assert_close(grad, expected, atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(grad, counterpart(model, parameter)[1], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -175,6 +212,34 @@ def compare(name, kind, size=32, splits=True):
 )
 def test_output_and_gradients_match_the_library(weights, name, kind):
     compare(str(weights / name), kind)
+
+
+WITH_TEXT = ["deep-clip.pt", "hub-clip", "siglip", "open-clip"]
+WITHOUT_TEXT = ["dino", "dinov2", "registers-swiglu", "dinov3", "timm-vit", "timm-mean", "timm-siglip"]
+
+
+@pytest.mark.parametrize(("blocks", "lora"), [(2, False), (3, False), (1, True), (2, True)])
+@pytest.mark.parametrize(
+    ("name", "kind"), [(name, "image") for name in WITH_TEXT + WITHOUT_TEXT] + [(name, "text") for name in [*WITH_TEXT, "bert"]]
+)
+def test_more_blocks_and_lora_match_the_library(weights, zoo, name, kind, blocks, lora):
+    (path,) = (folder / name for folder in (weights, zoo) if (folder / name).exists())
+    compare(str(path), kind, 28 if name == "dinov2" else 32, blocks=blocks, lora=lora)
+
+
+@pytest.mark.parametrize("layer", ["", "q", "k", "v", "norm1", "fc1"])
+def test_a_hook_on_the_last_block_sees_all_tokens_and_counts(layer, weights):
+    tail, tokens = load_tower(str(weights / "dino"), "image").tail, unit(3, 17, 32).float()
+    before, shapes = tail(tokens - tokens.mean(2, keepdim=True)), []
+
+    def doubling(module, inputs, output):
+        shapes.append(output.shape[:2])
+        return 2 * output.roll(1, 1)
+
+    tail.block.get_submodule(layer).register_forward_hook(doubling)
+    after = tail(tokens)
+    assert shapes == [(3, 17)] and not torch.allclose(after, before, atol=1e-5)
+    torch.testing.assert_close(after, tail.all_tokens(tokens)[:, 0])
 
 
 @pytest.mark.parametrize("size", [56, 28])
@@ -337,8 +402,8 @@ def test_openai_s_name_gives_the_weights_of_openai_s_file(weights, hub_of, tmp_p
 
 def test_a_bare_state_dict_asks_for_its_gelu_and_is_read_with_it(tmp_path):
     shape = {
-        "vision_cfg": {"image_size": 32, "patch_size": 8, "width": 64, "layers": 2},
-        "text_cfg": {"width": 64, "heads": 1, "layers": 2},
+        "vision_cfg": {"image_size": 32, "patch_size": 8, "width": 64, "layers": 3},
+        "text_cfg": {"width": 64, "heads": 1, "layers": 3},
     }
     model, file = roughen(open_clip.CLIP(24, **shape)).eval(), str(tmp_path / "bare.pt")
     torch.save(model.state_dict(), file)

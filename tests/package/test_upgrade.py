@@ -131,7 +131,7 @@ def test_a_released_run_is_found_finished_and_gives_what_it_gave(commit, case, r
     assert_same_predictions(tmp_path / "new.csv", f"{folder}.csv")
     capsys.readouterr()
     tables.main([str(folder), "--columns", "all", "--format", "csv"])
-    assert capsys.readouterr().out.endswith(f",{result['n_unlabelled']},{result['all']:.1f}\n")
+    assert capsys.readouterr().out.endswith(f",{result['n_unlabelled']},{result['all']:.10g},\n")
 
 
 @pytest.mark.parametrize(
