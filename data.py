@@ -34,6 +34,12 @@ IMAGE_SUFFIXES = {
 }
 
 
+_SYSTEM_FOLDERS = {  # recycle bins, snapshots and thumbnails
+    *("__macosx", "$recycle.bin", "recycler", "system volume information", "lost+found", "network trash folder"),
+    *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb"),
+}
+
+
 class DataError(ValueError):
     """The data cannot be used as it is. The message names the file or flag, and the cure."""
 
@@ -102,7 +108,7 @@ def suffix(name: str) -> str:
 
 
 def _hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return name.startswith(".") or name.casefold() in _SYSTEM_FOLDERS
 
 
 def class_folders(folder: Path) -> list[str]:

@@ -132,12 +132,12 @@ def class_coding_rate(z: Tensor, membership: Labels, eps: float = 0.5) -> Tensor
             return z.sum()
         if membership.ndim == 1 and n <= 2 * d:
             # Hard classes are diagonal blocks of one Gram matrix, so one factorisation holds every determinant.
-            same = _beside(membership.unsqueeze(1) == membership, z)
+            same = _beside(torch.eq(membership[:, None], membership), z)
             size = same.sum(1).to(z.dtype) + 1e-8
             factor = _cholesky(z @ z.T * same * (d / (size * eps)))
             return (size * factor.diagonal().log()).sum() / n
         if membership.ndim == 1:
-            membership = membership[:, None] == membership.unique()
+            membership = torch.eq(membership[:, None], membership.unique())
         p = _beside(membership, z).to(z.dtype).T  # (K, n)
         size = p.sum(1) + 1e-8
         w = p * (d / (size[:, None] * eps))

@@ -42,7 +42,7 @@ def _readable(inputs: Sequence[str]) -> list[str]:
     if absent := [name for name in inputs if not os.path.exists(name)]:
         raise DataError(f"{absent[0]} does not exist: check the path")
     listed = (photos.list_photos(Path(name)) if os.path.isdir(name) else [name] for name in map(os.path.abspath, inputs))
-    hashes, skipped = photos.readable(list(dict.fromkeys(path for group in listed for path in group)))
+    hashes, _, skipped = photos.readable(list(dict.fromkeys(path for group in listed for path in group)))
     photos.announce(skipped, len(skipped))
     if not hashes:
         raise DataError(f"{inputs[0]} holds no readable image: give image files or folders of them")

@@ -76,7 +76,8 @@ def _counts(sizes: np.ndarray, shape: str, rng: np.random.Generator) -> tuple[np
 
 def shaped(x: Tensor, truth: Tensor, shape: str, rng: np.random.Generator, most_classes: int | None = None) -> Task:
     """The classes are shuffled, and up to `most_classes` of them are used."""
-    members = [rng.permutation(np.flatnonzero(truth == c)) for c in rng.permutation(int(truth.max()) + 1)[:most_classes]]
+    usable = np.flatnonzero(np.bincount(truth) > 1)
+    members = [rng.permutation(np.flatnonzero(truth == c)) for c in rng.permutation(usable)[:most_classes]]
     kept, labelled = _counts(np.array([len(rows) for rows in members]), shape, rng)
     rows = np.concatenate([rows[:count] for rows, count in zip(members, kept, strict=False)])
     classes = torch.from_numpy(np.repeat(np.arange(len(kept)), kept))

@@ -38,7 +38,7 @@ def _load(settings: Settings) -> tuple[Sets[Split], Collection | None]:
     collection = None
     if not settings.dataset:
         folders = Path(settings.labelled), Path(settings.unlabelled), Path(settings.cache_dir)
-        earlier = contents(Path(settings.previous)) if settings.previous else {}
+        earlier = contents(Path(settings.previous)) if settings.previous else None
         collection = system.on_first(lambda: photos.collect(*folders, settings.export, settings.script == "discover", earlier))
     split = collection.split if collection else datasets.load(settings)
     if split.labels.max() < 0:
@@ -63,9 +63,7 @@ def _given_k(settings: Settings, pool: Split) -> int | None:
 def _images(split: Split, collection: Collection | None) -> Images:
     labels = torch.from_numpy(split.labels)
     if collection:
-        return Images(
-            split.sources, [collection.hashes[path] for path in split.paths], labels, torch.tensor(collection.are_junk())
-        )
+        return Images(split.sources, [collection.hashes[path] for path in split.paths], labels)
     hashes = system.in_shares(lambda some: system.in_threads(content_hash, some, "reading images"), split.sources)
     return Images(split.sources, hashes, labels)
 
@@ -136,8 +134,11 @@ class Run:
             say(f"{self.folder.path} is finished")
             return
         self.previous = Previous(Path(settings.previous), scored, self.images.scored.hashes) if settings.previous else None
-        if self.previous and self._collection:
-            self.pool = self.pool._replace(labels=self.previous.with_anchors(self.pool.labels, self.pool.junk))
+        if self._collection:
+            labels, junk = self.pool.labels, torch.tensor(self._collection.are_junk())
+            if self.previous:
+                labels = self.previous.with_anchors(labels, junk)
+            self.pool = self.pool._replace(labels=labels, junk=junk, originals=self._collection.originals())
             self.images = Sets(self.pool, self.pool, self.pool)
         self._earlier = EarlierRun(Path(settings.init_from), pool.old_classes) if settings.init_from else None
         self._announce()
@@ -228,6 +229,13 @@ class Run:
 
         if system.rank() == 0:
             save_for_curves(self.folder.path, epoch, z, clusters, self.pool.labels, self.features.device)
+
+    def draft(self, outcome: Outcome) -> None:
+        """Write predictions.csv before the new classes have names."""
+        from ssr2_vlc.outputs import writing
+
+        if not self.folder.finished:
+            writing.draft(self.folder, self._splits.scored, self.images.scored.hashes, outcome, self._collection, self.previous)
 
     def finish(self, outcome: Outcome) -> None:
         """Score the outcome, and write the run's files."""

@@ -27,8 +27,6 @@ def _typical_rows(z: Tensor, answers: Answers, classes: range) -> Tensor:
 
 def _vocabulary(run: Run, encoders: JoinedEncoders, x: Tensor, rows: Tensor, clusters: Tensor) -> Vocabulary | None:
     """The candidates for names, each embedded in a sentence, and the embeddings of these typical rows."""
-    if not len(rows) or not run.settings.retriever:
-        return None
     taken, by_prompt = set(map(plain, run.known_classes)), dict[str, str]()
     for entry in lexicon(run.features, run.settings.vocabulary or "wordnet"):
         name = entry.removeprefix(rta.TAG_PREFIX)
@@ -63,7 +61,10 @@ def sort(run: Run) -> Outcome:
     baseline = answers.clusters
     if settings.dataset:  # it is only ever scored
         baseline = kmeans(F.normalize(x, dim=1), k, pool.labels, settings.seed, restarts=3)[0]
-    typical = _typical_rows(z["image"], answers, range(len(run.known_classes), k))
-    vocabulary = _vocabulary(run, encoders, x, typical, answers.clusters)
     summary = {"k_range": stored["k_range"], "encoder_weights": dict(zip(encoders.names, stored["encoder_weights"], strict=True))}
-    return Outcome(k, answers.clusters, answers.confidence, Sets(z, z, z), {}, baseline, vocabulary, summary, answers)
+    outcome = Outcome(k, answers.clusters, answers.confidence, Sets(z, z, z), {}, baseline, None, summary, answers)
+    typical = _typical_rows(z["image"], answers, range(len(run.known_classes), k))
+    if not len(typical) or not settings.retriever:
+        return outcome
+    run.draft(outcome)
+    return outcome._replace(vocabulary=_vocabulary(run, encoders, x, typical, answers.clusters))

@@ -148,13 +148,17 @@ class Trainer:
             self.trained[key] = Trained(out)
         return self.trained[key]
 
-    def discover(self, labelled, unlabelled, *flags, out=None):
-        """discover.py, with a small SigLIP that also names, and a small DINOv2."""
-        out, w = out or self.folder / f"run{next(self.count)}", self.weights
-        own = ["--labelled", labelled, "--unlabelled", unlabelled] if labelled else []
-        own += ["--encoders", f"{w / 'siglip'},{w / 'dinov2'}@28", "--retriever", w / "siglip", "--vocabulary", w / "tags.csv"]
+    def discover_flags(self, *flags, out):
+        """For discover.py, with a small SigLIP that also names, and a small DINOv2."""
+        w = self.weights
+        own = ["--encoders", f"{w / 'siglip'},{w / 'dinov2'}@28", "--retriever", w / "siglip", "--vocabulary", w / "tags.csv"]
         own += ["--device", "cpu", "--precision", "fp32", "--cache-dir", self.folder / "cache", "--out", out]
-        discover.main([str(part) for part in [*own, *flags]])
+        return [str(part) for part in [*own, *flags]]
+
+    def discover(self, labelled, unlabelled, *flags, out=None):
+        out = out or self.folder / f"run{next(self.count)}"
+        photos = ["--labelled", labelled, "--unlabelled", unlabelled] if labelled else []
+        discover.main(self.discover_flags(*photos, *flags, out=out))
         return Finished(out)
 
 

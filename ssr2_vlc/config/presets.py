@@ -89,9 +89,6 @@ def _by_preset(preset: str, method: str, dataset: str, recipe: str, retrieves: b
         values["patches"] = "frozen"
     if preset == "siglip":
         values = _SIGLIP | {"retriever": "backbone" if retrieves else ""}
-    if (preset, method, recipe) == ("siglip", "vlc", "paper"):
-        # Chosen on labelled images alone (docs/results.md). At GCD's rate, all images collapse to one embedding.
-        values |= {"lr": 1e-3, "encoder_lr": 1e-3, "residual": "on"}
     if preset == "small":
         values = _SMALL | {"retriever": "microsoft/resnet-50" if retrieves else ""}
         values["image_size"] = 56 if dataset == "digits" else 168
@@ -110,6 +107,9 @@ def overrides(method: str, dataset: str, preset: str, recipe: str, representatio
         values["num_classes"] = "auto"
     if dataset in _SUBJECTS:
         values["base_prompt"] = f"A photo of {_SUBJECTS[dataset]}"
+    if (method, recipe) == ("vlc", "paper"):
+        # The paper takes GCD's rate, at which training undoes the pretrained embedding (docs/results.md).
+        values |= {"lr": 1e-3, "encoder_lr": 1e-3, "residual": "on"}
     if recipe == "adaptive" and RULES[method].script == "vlc":
         values |= {"lr": 0.01, "encoder_lr": 1e-3}  # GCD's would undo the frozen embedding that training starts from
     if (method, representation) == ("gcd", "ssr2"):

@@ -94,7 +94,7 @@ class Settings:
     image_branch: str = flag("attention", "what makes v (Table 4)", ("attention", "head", "none"), "vlc")
     text_pooling: str = flag("attention", "what makes t (Table 4)", ("attention", "mean", "mean-head"), "vlc")
     patches: str = flag("trained", "the patch outputs that v attends to; frozen is far faster", ("trained", "frozen"), "vlc")
-    residual: str = flag("auto", "start v as the frozen embedding; auto: in the adaptive recipe", _SWITCH, "vlc")
+    residual: str = flag("auto", "start v as the frozen embedding; auto: only in the adaptive recipe", _SWITCH, "vlc")
 
     inductive: bool = flag(False, "score on the test split; a fifth of the pool is set aside for validation")
     split: str = flag("", "your own protocol: a table of path, class and labelled, and optionally set and group")

@@ -146,7 +146,9 @@ def _checksums(x: Tensor) -> Tensor:
 
 def _stand_ins(reduced: Tensor, labels: Tensor, width: float, originals: Tensor) -> Tensor:
     """For each row (N,), the row that stands for its burst. `originals` (N,) has the row that each is a copy of, or its own."""
-    is_copy = originals != torch.arange(len(originals))
+    rows = torch.arange(len(originals))
+    originals = originals.where(1 - (reduced * reduced[originals]).sum(1) < width, rows)  # the encoders must agree
+    is_copy = originals != rows
     _, first, copies = np.unique(_checksums(reduced)[originals].numpy(), return_index=True, return_inverse=True)
     groups = strays.bursts(reduced[originals[first]], width)[copies]
     means = class_means(reduced, groups, len(first))[0]

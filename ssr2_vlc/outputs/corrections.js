@@ -161,7 +161,8 @@ function confirmRows(rows) {
 // Saving
 
 function cell(text) {
-  const safe = /^'*[=+\-@\t\r]/.test(text) ? `'${text}` : text; // or a spreadsheet would run it
+  const isFormula = /^'*[=+\-@\t\r]/.test(text); // a spreadsheet would run it
+  const safe = isFormula || run.noLabel.includes(text) ? `'${text}` : text;
   return `"${safe.replaceAll('"', '""')}"`;
 }
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ssr2_vlc import upgrade
 from ssr2_vlc.data import Split
+from ssr2_vlc.photos import Earlier
 from ssr2_vlc.runs import cluster_names, read_json
 from ssr2_vlc.system import UserError
 
@@ -22,13 +23,15 @@ SHARE = 0.3  # of a class's photos, that must go somewhere for it to count as co
 ANCHORS = 3  # a class that began as a guess is held in place by this many photos, until it has as many labels
 
 
-def contents(folder: Path) -> dict[str, str]:
-    """The hash of the photo that a finished run knew at each path."""
+def contents(folder: Path) -> Earlier:
+    """The photos that a finished run knew."""
     result = read_json(folder / "results.json")
     if result.get("knows_photos_by_path") or result["settings"]["dataset"]:
-        return {}
+        return Earlier()
     with _reading(folder), np.load(folder / "embeddings.npz") as stored:
-        return result.get("other_paths", {}) | dict(zip(stored["paths"].tolist(), stored["hashes"].tolist(), strict=True))
+        hashes = stored["hashes"].tolist()
+        by_path = result.get("other_paths", {}) | dict(zip(stored["paths"].tolist(), hashes, strict=True))
+        return Earlier(by_path, dict(zip(map(str, stored.get("pictures", ())), hashes, strict=False)))
 
 
 @contextlib.contextmanager
@@ -79,24 +82,23 @@ class Previous:
         )
         return number if was_guess else None
 
-    def with_anchors(self, labels: Tensor, junk: Tensor | None) -> Tensor:
+    def with_anchors(self, labels: Tensor, junk: Tensor) -> Tensor:
         """The labels to cluster with. One photo that was moved into a guessed class would otherwise define it alone, so the
         class's most typical photos stand beside it. They are never written as labels.
         """
-        if self.result.get("knows_photos_by_path") or junk is None:
-            return labels
         labels, is_free = labels.clone(), (labels < 0) & self.is_first & ~junk
-        for label, name in enumerate(self.split.old_classes):
-            lacking, number = ANCHORS - int((labels == label).sum()), self._guess_called(name)
-            if lacking <= 0 or number is None:
-                continue
-            with np.load(self.folder / "embeddings.npz") as stored:
-                members = stored["clusters"] == number
-                z, hashes = stored["image"][members], stored["hashes"][members]
+        guessed = {label: self._guess_called(name) for label, name in enumerate(self.split.old_classes)}
+        guessed = {label: number for label, number in guessed.items() if number is not None and (labels == label).sum() < ANCHORS}
+        if self.result.get("knows_photos_by_path") or not guessed:
+            return labels
+        with np.load(self.folder / "embeddings.npz") as stored:
+            all_z, all_hashes, clusters = stored["image"], stored["hashes"], stored["clusters"]
+        for label, number in guessed.items():
+            z, hashes, lacking = all_z[clusters == number], all_hashes[clusters == number], ANCHORS - int((labels == label).sum())
             typical = dict.fromkeys(self.rows[content] for content in hashes[np.argsort(-z @ z.sum(0))] if content in self.rows)
             rows = [row for row in typical if is_free[row]][:lacking]
             labels[rows], self.anchors[rows] = label, True
-            self.anchored.append(name)
+            self.anchored.append(self.split.old_classes[label])
         return labels
 
     def as_guesses(self, clusters: Tensor, confidence: Tensor) -> Tensor:

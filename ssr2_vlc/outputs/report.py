@@ -23,7 +23,7 @@ from ssr2_vlc.cluster import class_means, sample
 from ssr2_vlc.data import DataError, Source, Split, suffix, view
 from ssr2_vlc.discovery import Answers
 from ssr2_vlc.images import load_image
-from ssr2_vlc.photos.labels import JUNK
+from ssr2_vlc.photos.labels import JUNK, NO_LABEL
 from ssr2_vlc.system import in_threads
 
 THUMBNAILS = 2400  # at most, over all clusters; the first 1,200 clusters get two each
@@ -169,6 +169,7 @@ def _for_script(split: Split, answers: Answers, halves: Tensor, cards: list[dict
         "standIn": answers.stand_ins.tolist() + junk_rows,
         "half": halves.int().tolist(),
         "classes": [{key: card[key] for key in keys} for card in cards],
+        "noLabel": NO_LABEL,
         "labelNext": list(review.label_next),
         "marked": [*review.marked, *junk_rows],
         "kept": [*review.conflicts, *((path, label, None) for path, label in review.missing)],

@@ -114,7 +114,9 @@ def _next_command(folder: Folder) -> str:
 
 def _review(folder: Folder, split: Split, z: Tensor, answers: Answers, collection: Collection | None) -> report.Review:
     labels = torch.from_numpy(split.labels)
-    is_open = (labels < 0) & ~answers.outliers & (answers.duplicate_of < 0)
+    is_open = (labels < 0) & (answers.duplicate_of < 0)  # outliers too, which may be the first of a new class
+    if collection:
+        is_open &= ~torch.tensor(collection.are_junk())
     suggested = label_next(z, answers.confidence, labels, is_open, SUGGESTED).tolist()
     if not collection:
         return report.Review(suggested)
@@ -127,6 +129,33 @@ def _review(folder: Folder, split: Split, z: Tensor, answers: Answers, collectio
         missing=collection.missing,
         command=_next_command(folder),
     )
+
+
+def _numbered(names: list[str], clusters: Tensor, previous: Previous | None, vocabulary: str) -> dict[str, Any]:
+    """The "names", "numbers" and "since" of results.json. `vocabulary` is the hash of that file, if there is one."""
+    if not previous:
+        return {"names": names, "numbers": list(range(len(names)))}
+    keep_names = not vocabulary or previous.result["vocabulary"] in (None, vocabulary)
+    numbers, names, since = previous.carry_over(clusters, names, keep_names)
+    by_number = dict(zip(numbers, names, strict=True))
+    most = max(max(numbers) + 1, len(previous.names))
+    return {"names": [by_number.get(number, "") for number in range(most)], "numbers": numbers, "since": since}
+
+
+def draft(
+    folder: Folder,
+    split: Split,
+    hashes: Sequence[str],
+    outcome: Outcome,
+    collection: Collection | None,
+    previous: Previous | None,
+) -> None:
+    """predictions.csv, in which a class that has no name yet goes by its number."""
+    answers = _settled(split, outcome, hashes, collection)
+    names = name_classes(None, answers.clusters, outcome.k, split.old_classes)[0]
+    result = _numbered(names, answers.clusters, previous, "") | {"n_old": len(split.old_classes)}
+    table = prediction_rows(split.paths, answers, result, further=True)
+    write_predictions(folder.path / "predictions.csv", [table[row] for row in np.flatnonzero(split.labels < 0)])
 
 
 def finish(
@@ -162,15 +191,11 @@ def finish(
 
     # Names and numbers
     names, words = name_classes(outcome.vocabulary, answers.clusters, outcome.k, split.old_classes)
-    numbers = list(range(outcome.k))
     if previous:
         answers = answers._replace(confidence=previous.as_guesses(answers.clusters, answers.confidence))
         result["anchored"] = previous.anchored
-        keep_names = not result["vocabulary"] or previous.result["vocabulary"] in (None, result["vocabulary"])
-        numbers, names, result["since"] = previous.carry_over(answers.clusters, names, keep_names)
-    by_number = dict(zip(numbers, names, strict=True))
-    most = max(max(numbers) + 1, len(previous.names) if previous else 0)
-    result |= {"names": [by_number.get(number, "") for number in range(most)], "numbers": numbers}
+    result |= _numbered(names, answers.clusters, previous, result["vocabulary"])
+    names, numbers = cluster_names(result), result["numbers"]
     if folder.finished:  # and is being renamed, after corrections may have been made under the names that it had
         before = read_json(folder.path / "results.json")
         result["former_names"] = [*before.get("former_names", []), before["names"]]
@@ -194,6 +219,8 @@ def finish(
 
     n_sets = 3 if settings.inductive else 1  # all three, or the pool
     about_scored = {"hashes": hashes, "clusters": np.array(numbers)[answers.clusters], "labelled": split.labels >= 0}
+    if collection:
+        about_scored["pictures"] = collection.pictures()
     _write_embeddings(folder.path / "embeddings.npz", list(splits)[:n_sets], list(outcome.embeddings)[:n_sets], **about_scored)
     page = report.render(split, answers, z, words, result | {"names": names}, folder.log, skipped, review)
     files.write(folder.path / "report.html", page.encode(errors="replace"))

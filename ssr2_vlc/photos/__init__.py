@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ssr2_vlc.data import IMAGE_SUFFIXES, DataError, Split, list_files, suffix
 from ssr2_vlc.features.cache import Store
@@ -17,27 +18,30 @@ from ssr2_vlc.images import DECODING, MAX_PIXELS, UNREAD_SUFFIXES, content_hash,
 from ssr2_vlc.rta import clean
 from ssr2_vlc.system import in_threads, say
 
+from . import copies
 from .labels import JUNK, OUTLIERS, one_spelling, read_rows
 
 MARKER = ".gcd-export"  # of an exported folder: it holds hashes of the predictions that the folder was laid out from
 NAMES = ".gcd-names"  # and this, in JSON, the name of the class that each of its folders was made for
+SETS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing")  # folders that hold class folders
 Skipped = list[tuple[str, str]]  # path and reason
 
 
-def readable(paths: Sequence[str], cache_dir: Path | None = None) -> tuple[dict[str, str], Skipped]:
-    """The hashes of the files that decode, and the others with their reasons. The cache remembers those that did."""
-    hashes = {}
-    store = cache_dir and Store(cache_dir, "readable", MAX_PIXELS, DECODING)
+def readable(paths: Sequence[str], cache_dir: Path | None = None) -> tuple[dict[str, str], dict[str, Tensor], Skipped]:
+    """The hashes and the looks of the files that decode, and the others with their reasons. The cache remembers the looks."""
+    hashes, looks = {}, {}
+    store = cache_dir and Store(cache_dir, "readable", MAX_PIXELS, DECODING, copies.LOOK_BYTES)
 
     def fault(path: str) -> str:
         try:
             if not os.path.isfile(path):
                 return "no such file"
             key = hashes[path] = content_hash(path)
-            if not (store and store.read(key, torch.empty(1))):
-                load_image(path, 64)
+            looks[path] = torch.empty(copies.LOOK_BYTES, dtype=torch.uint8)
+            if not (store and store.read(key, looks[path])):
+                looks[path] = copies.look(load_image(path, 128))
                 if store:
-                    store.write(key, torch.ones(1))
+                    store.write(key, looks[path])
         except OSError as error:
             return f"unreadable ({error.strerror})"
         except DataError as error:
@@ -45,7 +49,8 @@ def readable(paths: Sequence[str], cache_dir: Path | None = None) -> tuple[dict[
         return ""
 
     faults = dict(zip(paths, in_threads(fault, paths, "checking images"), strict=True))
-    return {path: hashes[path] for path in paths if not faults[path]}, [(path, why) for path, why in faults.items() if why]
+    good = [path for path in paths if not faults[path]]
+    return {path: hashes[path] for path in good}, looks, [(path, why) for path, why in faults.items() if why]
 
 
 def announce(skipped: Skipped, most: int = 10) -> None:
@@ -96,11 +101,34 @@ class Collection(NamedTuple):
     conflicts: list[tuple[str, str]]  # paths and labels of the photos that have several labels
     missing: list[tuple[str, str]]  # and of the labelled photos that cannot be read
     other_paths: dict[str, str]  # the hashes of labelled photos, by the paths that are in no row: former ones, for instance
+    looks: dict[str, Tensor]  # by path: see copies.py
 
     def are_junk(self) -> list[bool]:
         """For each row of the split."""
         marked = {self.hashes[path] for path in self.junk}
         return [self.hashes[path] in marked for path in self.split.paths]
+
+    def originals(self) -> Tensor:
+        """For each row of the split, the row of which it is a copy, or its own."""
+        paths = self.split.paths
+        return copies.originals(torch.stack([self.looks[path] for path in paths]), torch.tensor([*map(os.path.getsize, paths)]))
+
+    def pictures(self) -> list[str]:
+        """For each row of the split, the hash of its pixels."""
+        return [copies.picture(self.looks[path]) for path in self.split.paths]
+
+
+class Earlier(NamedTuple):
+    """The hashes by which the previous run knew its photos."""
+
+    by_path: Mapping[str, str] = {}
+    by_picture: Mapping[str, str] = {}
+
+    def recognise(self, hashes: Mapping[str, str], looks: Mapping[str, Tensor]) -> dict[str, str]:
+        """A photo whose tags alone have been edited keeps the hash that it had."""
+        known = set(self.by_path.values())
+        edited = [path for path, content in hashes.items() if content not in known]
+        return {**hashes, **{path: self.by_picture.get(copies.picture(looks[path]), hashes[path]) for path in edited}}
 
 
 def _split(pairs: Sequence[tuple[str, str]], loose: Sequence[str]) -> Split:
@@ -124,7 +152,7 @@ def _resolve(pairs: list[tuple[str, str]], loose: list[str], hashes: dict[str, s
     unsettled = {hashes[path]: path for path, _ in conflicts if hashes[path] not in is_loose}
     split = _split([(path, label) for path, label in agreed if label.casefold() != JUNK], [*loose, *unsettled.values()])
     junk = [path for path, label in agreed if label.casefold() == JUNK]
-    return Collection(split, skipped, hashes, _split(pairs, loose), junk, conflicts, [], {})
+    return Collection(split, skipped, hashes, _split(pairs, loose), junk, conflicts, [], {}, {})
 
 
 def _followed(paths: Sequence[str], hashes: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, str]:
@@ -134,18 +162,30 @@ def _followed(paths: Sequence[str], hashes: Mapping[str, str], earlier: Mapping[
     return {path: path for path in paths} | {path: by_content[earlier[path]] for path in gone if earlier[path] in by_content}
 
 
+def _class_folders(folder: Path, paths: Sequence[str]) -> dict[str, str]:
+    """The label of each of these photos that is in a class folder. Those may lie below train/, val/ and test/."""
+    parts = {path: Path(path).relative_to(folder).parts for path in paths}
+    tops = {part[0] for part in parts.values() if len(part) > 1}
+    sets = {name for name in tops if name.casefold() in SETS}
+    is_nested = any(part[0] in sets and len(part) > 2 for part in parts.values())
+    if is_nested and (len(sets) > 1 or sets == tops) and not (folder / MARKER).exists():
+        say(f"taking the folders inside {', '.join(sorted(sets))} as the classes")
+        parts = {path: part[part[0] in sets :] for path, part in parts.items()}
+    names = json.loads((folder / NAMES).read_bytes()) if (folder / NAMES).exists() else {}
+    return one_spelling({path: clean(names.get(part[0], part[0])) for path, part in parts.items() if len(part) > 1})
+
+
 def collect(
     labelled: Path,
     unlabelled: Path,
     cache_dir: Path,
     export: str = "",
     all_loose: bool = False,
-    earlier: Mapping[str, str] | None = None,
+    previous: Earlier | None = None,
 ) -> Collection:
     """If one folder lies inside the other, its images belong to the inner one alone. The export's are never read.
 
     With `all_loose`, a file below `unlabelled` that a CSV labels is listed among the loose ones too.
-    `earlier` has the hash of the photo that the previous run knew at each path.
     """
     if not labelled.exists():
         raise DataError(f"--labelled {labelled} does not exist: give a folder of class folders, or a CSV of path,label")
@@ -160,18 +200,19 @@ def collect(
 
     exported, skipped = [Path(export)] if export else [], Skipped()
     if labelled.is_dir():
-        parts = {path: Path(path).relative_to(labelled).parts for path in listing(labelled, unlabelled, *exported)}
-        names = json.loads((labelled / NAMES).read_bytes()) if (labelled / NAMES).exists() else {}
-        labels = one_spelling({path: clean(names.get(part[0], part[0])) for path, part in parts.items() if len(part) > 1})
-        skipped += [(path, "not in a class folder") for path in parts if path not in labels]
+        found = listing(labelled, unlabelled, *exported)
+        labels = _class_folders(labelled, found)
+        skipped += [(path, "not in a class folder") for path in found if path not in labels]
         pairs = list(labels.items())
     else:
         pairs = list({(path, label) for _, path, label in read_rows(labelled)})
     written = [(path, label) for path, label in pairs if label.casefold() != OUTLIERS]
     inbox = listing(unlabelled, labelled, *exported)
-    hashes, bad = readable(list(dict.fromkeys([*sorted(path for path, _ in written), *inbox])), cache_dir)
+    hashes, looks, bad = readable(list(dict.fromkeys([*sorted(path for path, _ in written), *inbox])), cache_dir)
 
-    earlier = {} if labelled.is_dir() else earlier or {}  # in class folders, a photo's path is its label
+    previous = previous or Earlier()
+    hashes = previous.recognise(hashes, looks)
+    earlier = {} if labelled.is_dir() else previous.by_path  # in class folders, a photo's path is its label
     now_at = _followed([path for path, _ in written], hashes, earlier)
     pairs = sorted({(now_at[path], label) for path, label in written}, key=lambda pair: pair[::-1])
     taken = set() if all_loose and not labelled.is_dir() else {_place(path) for path, _ in pairs}
@@ -184,6 +225,7 @@ def collect(
     collection = collection._replace(
         missing=[pair for pair in pairs if pair[0] not in hashes],
         other_paths={path: content for path, content in known.items() if content},
+        looks=looks,
     )
     if not collection.split.old_classes:
         example = next((f" ({path}: {reason})" for path, reason in bad if path in dict(pairs)), "")

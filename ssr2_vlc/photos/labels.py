@@ -19,6 +19,7 @@ Key = TypeVar("Key")
 
 JUNK = "(junk)"  # as a label, or a class folder's name, it marks photos that belong to no class
 OUTLIERS = "(outliers)"  # an export's folder for the photos that fit no class: it is no label
+NO_LABEL = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "None", "NULL", "null", "-1", "-1.0", "-100", "-", "?")
 _SURE = ("label", "class")  # headings that settle which column is the label
 _LIKELY = ("name", "species", "category", "tag", "breed", "type", "kind")
 
@@ -44,15 +45,25 @@ def _is_utf8(text: str) -> bool:
 
 
 def one_spelling(labels: dict[Key, str]) -> dict[Key, str]:
-    """Labels that differ only in letter case are one class, under its commonest spelling."""
+    """Labels that differ only in letter case, or as 1 and 1.0 do, are one class, under its commonest spelling."""
+    keys = {label: re.sub(r"^(-?\d+)\.0+$", r"\1", _key(label)) for label in set(labels.values())}
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for label in sorted(labels.values()):
-        spellings[_key(label)][label] += 1
+        spellings[keys[label]][label] += 1
     chosen = {key: counts.most_common(1)[0][0] for key, counts in spellings.items()}
     for key, counts in spellings.items():
         if len(counts) > 1:
-            say(f"{' and '.join(map(repr, counts))} differ only in letter case: taking them as one class, {chosen[key]!r}")
-    return {path: chosen[_key(label)] for path, label in labels.items()}
+            listed = " and ".join(map(repr, counts))
+            say(f"{listed} differ only in how they are written: taking them as one class, {chosen[key]!r}")
+    return {path: chosen[keys[label]] for path, label in labels.items()}
+
+
+def _without_placeholders(file: Path, labels: dict[int, str]) -> dict[int, str]:
+    """What programs write for a missing value is no label. With a ' before it, it is one."""
+    for mark, count in Counter(label for label in labels.values() if label in NO_LABEL).items():
+        say(f"{file}: taking {mark} as no label, in {count:,} rows; if it is a class, write '{mark}")
+    kept = {number: label for number, label in labels.items() if label not in NO_LABEL}
+    return {number: label[1:] if label[0] == "'" and label[1:] in NO_LABEL else label for number, label in kept.items()}
 
 
 def _finder(folder: Path) -> Callable[[str], str]:
@@ -73,7 +84,8 @@ def _finder(folder: Path) -> Callable[[str], str]:
         matches = [other for other in alike if clean(other) == clean(name)] or alike
         return os.path.join(parent, matches[0] if len(matches) == 1 else name)
 
-    def find(written: str) -> str:
+    def find(cell: str) -> str:
+        written = files.unescape(cell)
         as_written = os.path.abspath(folder / os.path.expanduser(written))
         if os.path.lexists(as_written):
             return as_written
@@ -93,7 +105,7 @@ def _label_column(file: Path, header: list[str], rows: list[Row], path_column: i
     def repeats_the_file_name(column: int) -> bool:
         for _, cells in rows:
             name = Path(_cell(cells, path_column).replace("\\", "/"))
-            if _cell(cells, column) and not (_is_photo(cells[column]) or cells[column] == name.stem):
+            if _cell(cells, column) and not (_is_photo(cells[column]) or files.unescape(cells[column]) == name.stem):
                 return False
         return True
 
@@ -114,10 +126,9 @@ def _label_column(file: Path, header: list[str], rows: list[Row], path_column: i
 def read_rows(file: Path) -> list[tuple[int, str, str]]:
     """Each row's number, path and label. Paths may be relative to the file. Only more than two columns need a header."""
     table = list(read_table(file, fits=_names_a_photo, errors="surrogateescape"))  # a file's name need not be UTF-8
-    table = [(number, [files.unescape(cell) for cell in cells]) for number, cells in table]
     first = next((i for i, (_, cells) in enumerate(table) if _names_a_photo(cells)), None)
     if first is None:
-        raise DataError(f"{file} names no image with a label: write rows of path,label")
+        raise DataError(f"{file} names no image with a label: write rows of path,label, each path with its extension")
     header = next((cells for _, cells in reversed(table[:first]) if sum(map(bool, cells)) > 1), [])
     rows = [(number, cells) for number, cells in table[first:] if cells != header]
     for number, cells in rows:
@@ -137,7 +148,10 @@ def read_rows(file: Path) -> list[tuple[int, str, str]]:
             raise DataError(f"{file}, row {number}: the label runs on into the next rows; close its quote")
         if not (_is_utf8(written) or os.path.lexists(path)) or not (_is_utf8(label) or "cluster" in header):
             raise DataError(f"{file}, row {number} is not UTF-8 text: save the file as CSV UTF-8")
-        paths[number], labels[number] = path, clean(label)
+        paths[number], labels[number] = path, label
+    if "cluster" not in header:  # in predictions.csv, every name is a class's
+        labels = _without_placeholders(file, labels)
+    labels = {number: clean(files.unescape(label)) for number, label in labels.items()}
     return [(number, paths[number], label) for number, label in one_spelling(labels).items()]
 
 

@@ -4,16 +4,18 @@ import os
 import shutil
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from helpers import both_scripts, edit, paint, paint_classes, read_csv, refusal
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import predict
 from ssr2_vlc import config, data, images
 from ssr2_vlc import eval as tables
 from ssr2_vlc.outputs import writing
+from ssr2_vlc.system import UserError
 
 
 @pytest.fixture
@@ -197,3 +199,25 @@ def test_a_round_takes_the_previous_one_s_flags_unless_it_is_given_others(train,
     with pytest.raises(SystemExit):
         config.parse("discover", ["--previous", str(first.folder), "--labelled", "labels-never0saved.csv"])
     assert "press Save" in capsys.readouterr().err
+
+
+def test_edited_tags_change_nothing(train, home, capsys):
+    first = train.discover(*home)
+    for file in home[1].rglob("*.png"):
+        tags = PngImagePlugin.PngInfo()
+        tags.add_text("Comment", "holiday")
+        Image.open(file).save(file, pnginfo=tags)
+    capsys.readouterr()
+    second = train.discover(*home, "--previous", first.folder)
+    assert "encoding" not in capsys.readouterr().err and names_of(second) == names_of(first) and groups(second) == groups(first)
+    assert (second.results["since"]["added_photos"], second.results["since"]["moved_photos"]) == (0, 0)
+    assert train.discover(*home).predictions == first.predictions
+
+
+def test_the_clusters_are_written_before_they_are_named(train, home, tmp_path):
+    with mock.patch("ssr2_vlc.sorting._vocabulary", side_effect=UserError("no names")):
+        refusal(train.discover, *home, out=tmp_path / "run")
+    draft = read_csv(tmp_path / "run/predictions.csv")
+    assert {row["name"] for row in draft} == {"class0", "class1", "class2", "cluster 3", "cluster 4"}
+    named = train.discover(*home, out=tmp_path / "run").predictions
+    assert [row["cluster"] for row in named] == [row["cluster"] for row in draft] and "cluster" not in named[-1]["name"]

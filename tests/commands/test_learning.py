@@ -1,18 +1,21 @@
 """Training must earn its score: a task that frozen k-means fails, and the values that the recipes teach with."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import COLOURS
+from helpers import COLOURS, unit
 from PIL import Image
 
 import train_ssr2
+import train_vlc
 from ssr2_vlc import adaptive, models
 from ssr2_vlc.config import Settings
-from ssr2_vlc.encoders import parts
-from ssr2_vlc.encoders.tower import Tail
+from ssr2_vlc.encoders import load_tower, parts
+from ssr2_vlc.encoders.tower import Tail, fingerprint
 
 NAMES = ["fox", "frog", "jay", "lemon", "orchid", "iceberg"]
 
@@ -110,3 +113,39 @@ def test_the_vote_averages_probabilities_without_a_temperature():
         assert models.vote(model.classifiers, z, trust, adaptive.vote_temperature(Settings(recipe="adaptive")))[0].tolist() == [
             winner
         ]
+
+
+def test_an_image_s_words_change_between_epochs_and_not_within_one(train):
+    searchers, text_prototypes = [], train_vlc.text_prototypes
+
+    def noting(settings, model, searcher, *rest):
+        searchers.append((fingerprint(searcher), fingerprint(model.tails["image"])))
+        return text_prototypes(settings, model, searcher, *rest)
+
+    with mock.patch.object(train_vlc, "text_prototypes", noting):
+        train.loop("vlc")
+    used, trained = zip(*searchers, strict=True)
+    assert len(set(trained)) == 4 and used == (trained[0], trained[0], trained[2], trained[2])
+
+
+def test_frozen_patches_start_as_the_exact_step_and_differ_only_in_the_block_s_gradient(weights):
+    tower = load_tower(str(weights / "clip.pt"), "image")
+    model = train_vlc.Model(Settings(method="vlc"), tower.tail, 32)
+    pixels = torch.randint(256, (4, 32, 32, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+
+    def step(forward):
+        model.zero_grad()
+        v = forward()
+        (v * unit(*v.shape).float()).sum().backward()
+        return v, {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+    def with_detached_patches():
+        tokens = tower.tail.all_tokens(tower.trunk(pixels))
+        return model.image(torch.cat([tokens[:, :1], tokens[:, 1:].detach()], 1))
+
+    exact = step(lambda: model(tower.encode(pixels, torch.float32))[1])
+    fast = step(lambda: model(tower.with_frozen_patches().encode(pixels, torch.float32))[1])
+    torch.testing.assert_close(fast, step(with_detached_patches), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(fast[0], exact[0])
+    differing = {name for name, grad in exact[1].items() if not torch.allclose(grad, fast[1][name], atol=1e-4)}
+    assert differing and all(name.startswith("tails.image") for name in differing)

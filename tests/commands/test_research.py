@@ -203,5 +203,5 @@ def test_a_residual_start_is_the_frozen_embedding(train):
         return np.load(train("vlc", "--epochs", 0, *flags).folder / "embeddings.npz")["image"]
 
     frozen = embeddings("--method", "kmeans")
-    np.testing.assert_allclose(embeddings("--residual", "on"), frozen, atol=1e-5)
-    assert not np.allclose(embeddings(), frozen, atol=0.1)
+    np.testing.assert_allclose(embeddings(), frozen, atol=1e-5)
+    assert not np.allclose(embeddings("--residual", "off"), frozen, atol=0.1)

@@ -10,7 +10,7 @@ from helpers import ROOT, paint_classes, refusal
 from PIL import Image
 
 import figures
-from scripts import score_discovery, subset
+from scripts import score_discovery, shapes, subset
 from ssr2_vlc import config, data
 from ssr2_vlc import eval as tables
 from ssr2_vlc.outputs import figures as drawing
@@ -47,9 +47,9 @@ def test_the_scoring_command(weights, tmp_path, capsys):
     for seed in (0, 1):
         paint_classes(tmp_path / f"sets/{seed}/train", 6, 10, seed)
     flags = tmp_path / "sets", "--encoders", weights / "siglip", "--device", "cpu", "--cache-dir", tmp_path / "cache"
-    score_discovery.main([*map(str, flags), "--conditions", *score_discovery.CONDITIONS, *score_discovery.TRIALS])
+    score_discovery.main([*map(str, flags), "--conditions", *shapes.SHAPES, "messy", *score_discovery.TRIALS])
     means = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| mean")]
-    assert len(means) == 8 and float(means[0][1]) > 90
+    assert len(means) == 13 and float(means[0][1]) > 90
 
 
 def test_figures(shared_trainer, tmp_path):

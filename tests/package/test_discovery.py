@@ -13,10 +13,12 @@ from hypothesis import strategies as st
 from sklearn.base import clone
 from sklearn.datasets import load_digits, make_blobs
 from sklearn.exceptions import NotFittedError
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from discover import Discovery
+from ssr2_vlc import discovery
 from ssr2_vlc import eval as metrics
-from ssr2_vlc.discovery import mixture, space
+from ssr2_vlc.discovery import merging, mixture, space
 from ssr2_vlc.discovery.asking import label_next
 
 
@@ -58,6 +60,62 @@ def test_clear_classes_are_counted_and_found(sizes, old, labels_each):
     assert accuracy(model.labels_, truth, y) == 100 and model.outliers_.mean() <= 0.02
 
 
+def gaussian(known, new, noise=0.3, dim=64, labels_each=10, seed=0):
+    """Classes of these sizes around centres from N(0, I)."""
+    rng, sizes = np.random.default_rng(seed), known + new
+    truth = np.repeat(np.arange(len(sizes)), sizes)
+    x = rng.normal(size=(len(sizes), dim))[truth] + noise * rng.normal(size=(len(truth), dim))
+    place = np.concatenate([np.arange(size) for size in sizes])
+    return x, truth, np.where((truth < len(known)) & (place < labels_each), truth, -1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("known", "new", "options"),
+    [
+        ([10] * 3, [60] * 3, {}),
+        ([40], [], {}),
+        ([100] * 5, [10], {}),
+        ([100] * 5, [8] * 5, {}),
+        ([20] * 5, [300] * 2, {"noise": 1.5, "dim": 128}),
+    ],
+)
+def test_classes_of_any_size_are_found(known, new, options, seed):
+    x, truth, y = gaussian(known, new, seed=seed, **options)
+    for model in (Discovery().fit(x, y), Discovery(len(known + new)).fit(x, y)):
+        assert model.n_classes_ == len(known + new) and accuracy(model.labels_, truth, y) > 98
+        assert (model.labels_[truth >= len(known)] < len(known)).sum() <= len(x) * 0.01 * ("noise" in options)
+
+
+def test_a_rare_class_is_found_outside_the_sample():
+    x, truth, y = gaussian([1500] * 10, [1500] * 10 + [10], noise=0.5, labels_each=50)
+    model = Discovery().fit(x, y)
+    assert model.n_classes_ == 21 and accuracy(model.labels_, truth, y) == 100
+
+
+@given(st.integers(0, 99))
+@settings(max_examples=6)
+def test_the_order_of_the_rows_does_not_matter(seed):
+    x, _, y = gaussian([13] * 3, [13] * 3, noise=1.8, labels_each=4, seed=seed)
+    order = np.random.default_rng(seed).permutation(len(x))
+    model, shuffled = Discovery().fit(x, y), Discovery().fit(x[order], y[order])
+    assert (model.labels_[order] == shuffled.labels_).all() and (model.confidence_[order] == shuffled.confidence_).all()
+
+
+@pytest.mark.parametrize("scale", [1e19, 1e-19])
+def test_nor_does_their_scale(scale):
+    x, truth, y = gaussian([40] * 3, [40] * 3)
+    assert accuracy(Discovery().fit_predict(scale * x, y), truth, y) == 100
+
+
+def test_the_approximate_search_finds_nearly_all_neighbours(monkeypatch):
+    x = blobs(40, 50, 0, spread=0.15)[0]
+    exact = (x @ x.T).fill_diagonal_(-2).topk(5).indices
+    monkeypatch.setattr(space, "EXACT", 100)
+    found = space.nearest(x, x, 5, skip_self=True)[1]
+    assert (found[:, :, None] == exact[:, None]).any(2).float().mean() > 0.95
+
+
 def test_ids_are_kept_and_new_classes_get_further_ones():
     x, truth, labels = blobs(6, 20, 3)
     y = np.array([700, -5, 12, -1])[labels]
@@ -80,12 +138,35 @@ def test_it_is_a_scikit_learn_estimator():
     assert (pickle.loads(pickle.dumps(model)).predict(x[:1]) == model.predict(x[:1])).all()
 
 
+@parametrize_with_checks([Discovery()])
+def test_scikit_learn_s_own_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("missing", ["", None, float("nan"), -1, "NA"])
+def test_labels_may_be_names(missing):
+    x, truth, labels = blobs(5, 20, 3)
+    model = Discovery().fit(x, [["wren", "cluster 3", "jay", missing][label] for label in labels])
+    assert list(model.classes_) == ["cluster 3", "jay", "wren", "cluster 4", "cluster 5"]
+    assert (
+        list(model.predict(x)[:60:20]) == ["wren", "cluster 3", "jay"]
+        and len(set(zip(model.labels_, truth.tolist(), strict=True))) == 5
+    )
+
+
+@pytest.mark.parametrize("y", [None, [-1] * 120])
+def test_with_no_label_it_still_clusters(y):
+    x, truth, _ = blobs(6, 20, 0)
+    assert accuracy(Discovery().fit_predict(x, y), truth, [-1] * 120) == 100
+
+
 @pytest.mark.parametrize(
     ("options", "y", "cure"),
     [
         ({}, [0, -1], "one a row"),
-        ({}, [-1] * 4, "at least one label"),
-        ({}, ["a", "b", "", ""], "whole numbers"),
+        ({}, [0.5, 1.5, -1, -1], "whole numbers"),
+        ({}, [0, 1, -100, -100], "-100, which seems to mean no label"),
+        ({}, np.array([0, 1, -1, -1]).astype(np.uint8), "255, which seems to mean no label"),
         ({"n_classes": 1}, [0, 1, -1, -1], "from 2 to 4"),
         ({"blocks": [3, 3]}, [0, 1, -1, -1], "add up"),
     ],
@@ -99,7 +180,7 @@ def test_points_in_a_plane():
     x, truth = make_blobs(300, centers=[(0, 0), (10, 0), (20, 0), (0, 10), (10, 10), (20, 10)], random_state=0)
     y = np.where((truth < 3) & (np.arange(300) % 2 == 0), truth, -1)
     model = Discovery().fit(x, y)
-    assert model.n_classes_ == 6 and accuracy(model.labels_, truth, y) > 99
+    assert model.n_classes_ == 6 and accuracy(model.labels_, truth, y) > 99 and (model.duplicate_of_ == -1).all()
 
 
 def test_bursts_and_copies_count_once_and_follow_their_group():
@@ -184,20 +265,17 @@ def test_evening_two_rows_that_differ_along_one_axis():
         assert torch.allclose(directions.T @ directions, torch.eye(56), atol=1e-4)
 
 
-@given(st.integers(0, 99))
-def test_merging_follows_its_definition(seed):
-    z, clusters = unit(40, 6, seed=seed).float(), torch.arange(40) % 12
-    for k, found in list(mixture.merges(z, clusters, 3))[1:]:
-        groups = [z[clusters == c] for c in range(k + 1)]
-        costs = {
-            (a, b): (one.mean(0) - other.mean(0)).square().sum() * (len(one) * len(other) / (len(one) + len(other))) ** 0.7
-            for b, other in enumerate(groups)
-            for a, one in enumerate(groups[:b])
-            if b >= 3
-        }
-        a, b = min(costs, key=costs.get)
-        clusters = clusters.masked_fill(clusters == b, a).unique(return_inverse=True)[1]
-        assert torch.equal(found, clusters)
+@given(st.integers(0, 99), st.integers(0, 3))
+def test_every_cut_of_the_tree_is_a_merge_of_the_one_before_and_keeps_the_labels(seed, old):
+    x, _, y = blobs(5, 8, old, spread=0.3, seed=seed)
+    tree = merging.grow(discovery.weigh(x, x, y, discovery.Switches())[1], torch.full_like(y, -1), 1)
+    finer = tree.leaves
+    for k in range(int(finer.max()), max(old, 1) - 1, -1):
+        clusters = tree.cut(k)
+        assert len(clusters.unique()) == k and len(torch.stack([finer, clusters]).unique(dim=1).T) == k + 1
+        assert torch.equal(clusters[y >= 0], y[y >= 0])
+        finer = clusters
+    assert tree.count(1) <= tree.count() <= tree.count(-1)
 
 
 @given(st.integers(0, 99))

@@ -133,3 +133,14 @@ def test_long_and_foreign_text_keeps_its_end_token_and_its_row(weights):
     trunk = TextTrunk(tower, "fp32")
     one_by_one = torch.cat([trunk.unit([text], tower.tail) for text in texts])
     torch.testing.assert_close(trunk.unit(texts, tower.tail), one_by_one, atol=1e-4, rtol=0)
+
+
+def test_a_file_of_captions_is_read_once(tmp_path, monkeypatch):
+    (tmp_path / "captions.txt").write_text("A fox at dawn\nLa mésange\n", encoding="utf-8")
+    words = retrieval.word_memory(str(tmp_path / "captions.txt"), tmp_path / "cache")
+    assert words == ["at", "dawn", "fox", "la", "mésange"]
+    with monkeypatch.context() as patch:
+        patch.setattr("ssr2_vlc.tables.captions", None)
+        assert retrieval.word_memory(str(tmp_path / "captions.txt"), tmp_path / "cache") == words
+    (tmp_path / "captions.txt").write_text("frog\n")
+    assert retrieval.word_memory(str(tmp_path / "captions.txt"), tmp_path / "cache") == ["frog"]

@@ -187,7 +187,7 @@ def test_damaged_bytes_give_a_picture_or_a_named_skip(samples, tmp_path_factory,
         content[int(place**2 * (len(content) - 1))] = value  # headers and metadata come first, and get most of it
     file = tmp_path_factory.getbasetemp() / "damaged.jpg"
     file.write_bytes(content[: int(kept * len(content))])
-    good, skipped = photos.readable([str(file)])
+    good, _, skipped = photos.readable([str(file)])
     if good:
         assert data.view(images.load_image(str(file)), 32, images.view_rng("", 1)).shape == (32, 32, 3)
     else:

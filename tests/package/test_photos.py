@@ -1,7 +1,10 @@
 """Reading a person's folders and labels."""
 
+import numpy as np
 import pytest
-from helpers import paint_classes
+from helpers import paint, paint_classes
+from PIL import Image
+from sklearn.datasets import load_sample_images
 
 from ssr2_vlc import photos
 from ssr2_vlc.data import DataError, load_split
@@ -62,3 +65,41 @@ def test_an_ambiguous_csv_is_refused(content, cure, tmp_path):
     (tmp_path / "labels.csv").write_bytes(content)
     with pytest.raises(DataError, match=cure):
         read_labels(tmp_path / "labels.csv")
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [
+        ("train/cat train/dog val/cat test", ["cat", "dog"]),
+        ("Train/cat Train/dog", ["cat", "dog"]),
+        ("train/2024 bus/2024", ["bus", "train"]),
+        ("cat #recycle $RECYCLE.BIN/S-1-5 @Recycle", ["cat"]),
+    ],
+)
+def test_sets_and_recycle_bins_are_no_classes(folders, classes, tmp_path):
+    rng = np.random.default_rng(0)
+    for file in [*(f"sorted/{folder}" for folder in folders.split()), "inbox", "inbox/$RECYCLE.BIN", "inbox/#recycle"]:
+        paint(tmp_path / file / "0.png", 0, rng)
+    split = photos.collect(tmp_path / "sorted", tmp_path / "inbox", tmp_path / "cache").split
+    assert split.old_classes == classes and (split.labels < 0).sum() == 1
+
+
+def test_a_shrunken_copy_is_known_and_a_photo_with_one_more_thing_in_it_is_none(tmp_path):
+    paint_classes(tmp_path / "sorted", 1, 2)
+    (tmp_path / "inbox").mkdir()
+    for name, pixels in zip("ab", load_sample_images().images, strict=True):
+        photo = Image.fromarray(pixels)
+        photo.save(tmp_path / f"inbox/{name}2.jpg", quality=92)
+        photo.reduce(2).save(tmp_path / f"inbox/{name}1.jpg", quality=40)
+        photo.paste("magenta", (300, 300, 340, 340))
+        photo.save(tmp_path / f"inbox/{name}3.jpg", quality=92)
+    assert photos.collect(tmp_path / "sorted", tmp_path / "inbox", tmp_path / "cache").originals().tolist() == [
+        0,
+        1,
+        3,
+        3,
+        4,
+        6,
+        6,
+        7,
+    ]

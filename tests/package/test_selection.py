@@ -1,10 +1,13 @@
 """Which epoch is kept."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
+from helpers import paint_classes
 
-from ssr2_vlc import selection
+from ssr2_vlc import baselines, selection, training
 from ssr2_vlc.config import Settings
 
 
@@ -30,3 +33,22 @@ def test_the_result_comes_from_the_kept_epoch_s_weights(train, monkeypatch):
     assert after_two.results["best_epoch"] == 1
     np.testing.assert_array_equal(*(np.load(run.folder / "embeddings.npz")["image"] for run in (after_one, after_two)))
     assert not torch.equal(*(after_two.tensors[f"model.{which}.image.attention.q.weight"] for which in ("now", "best")))
+
+
+@pytest.mark.parametrize("has_test_split", [False, True])
+def test_no_label_that_was_trained_on_validates_and_all_labels_give_the_result(has_test_split, train, tmp_path):
+    paint_classes(tmp_path / "data/train", 6, 20)
+    if has_test_split:
+        paint_classes(tmp_path / "data/test", 6, 4, seed=1)
+    with (
+        mock.patch.object(training, "draw_epoch", wraps=training.draw_epoch) as drawing,
+        mock.patch.object(selection, "validate", wraps=selection.validate) as validating,
+        mock.patch.object(baselines, "final_clustering", wraps=baselines.final_clustering) as clustering,
+    ):
+        train("vlc", "--data-root", tmp_path / "data", "--epochs", 1)
+    trained_on, held, at_the_end = drawing.call_args.args[1] >= 0, validating.call_args.args[2], clustering.call_args.args[2] >= 0
+    assert at_the_end.sum() == 30
+    if has_test_split:
+        assert held is None and torch.equal(trained_on, at_the_end)
+    else:
+        assert 4 <= held.sum() <= 8 and torch.equal(trained_on, at_the_end & ~held)

@@ -90,7 +90,7 @@ def test_words_keep_their_vowel_marks():
 def test_labels_that_differ_in_case_are_one_class_and_a_line_says_so(tmp_path, capsys):
     labels = read_labels(saved(tmp_path, "a.jpg,Robin\nb.jpg,robin\nc.jpg,robin\na.jpg,ROBIN\nd.jpg,Wren\n"))
     assert list(labels.values()) == ["robin", "robin", "robin", "Wren"]
-    assert "'Robin' and 'robin' differ only in letter case" in capsys.readouterr().err
+    assert "'Robin' and 'robin' differ only in how they are written" in capsys.readouterr().err
     paint_classes(tmp_path / "sorted", 2, 2)
     paint_classes(tmp_path / "inbox", 1, 2, seed=1)
     if not (tmp_path / "sorted/Class0").exists():
@@ -145,3 +145,20 @@ def test_lexicons_as_people_save_them(tmp_path):
     (tmp_path / "v.txt").write_text("fox", encoding="utf-16")
     with pytest.raises(DataError, match="save it as UTF-8"):
         read_list(tmp_path / "v.txt")
+
+
+@pytest.mark.parametrize("mark", ["NA", "-1", "nan", "None", "#N/A"])
+def test_a_mark_for_a_missing_value_is_no_label_unless_it_is_written_as_text(mark, tmp_path, capsys):
+    labels = read_labels(saved(tmp_path, f"path,label\na.jpg,robin\nb.jpg,{mark}\nc.jpg,{mark}\nd.jpg,'{mark}\n"))
+    assert labels == {str(tmp_path / "a.jpg"): "robin", str(tmp_path / "d.jpg"): mark}
+    assert f"taking {mark} as no label, in 2 rows" in capsys.readouterr().err
+
+
+def test_a_whole_number_with_a_decimal_point_is_the_same_class(tmp_path):
+    labels = read_labels(saved(tmp_path, "a.jpg,1\nb.jpg,1.0\nc.jpg,1\nd.jpg,1.5\ne.jpg,10\n"))
+    assert list(labels.values()) == ["1", "1", "1", "1.5", "10"]
+
+
+def test_paths_without_their_extension_are_refused_for_that(tmp_path):
+    with pytest.raises(DataError, match="with its extension"):
+        read_labels(saved(tmp_path, "id,label\nIMG_1,robin\nIMG_2,wren\n"))

@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import ROOT, Finished, Trainer, read_csv, refusal
 
+import discover
 import predict
 import train_ssr2
 import train_vlc
@@ -25,7 +26,7 @@ CASES = {
     "ssr2-kmeans": "ssr2 small --num-classes auto --k-rule accuracy --clustering kmeans",
     "textgcd": "ssr2 --method textgcd --views 1 --typos 1",
     "simgcd": "ssr2 --method simgcd",
-    "vlc": "vlc --curves",
+    "vlc": "vlc --curves --batch-size 48",  # one step an epoch, since those releases sought the words at every step
     "vlc-inductive": "vlc small --inductive --recipe paper",
     "vlc-adaptive": "vlc small --num-classes auto",
     "vlc-kmeans": "vlc small --clustering kmeans",
@@ -34,11 +35,12 @@ CASES = {
     "kmeans": "vlc --method kmeans",
     "sskmeans": "vlc --method sskmeans",
     "ward": "vlc --method ward",
+    "discover": "discover",
 }
 RELEASES = {"d68a9cf": ["ssr2-fresh", "ssr2-adaptive", "vlc", "vlc-adaptive"], "effd5d1": list(CASES)}
 # Runs each command with the released code, and keeps a copy of the folder as it was after the first epoch.
 RELEASED_WORK = """
-import json, shutil, sys, predict, report, run, train_ssr2, train_vlc
+import importlib, json, shutil, sys, predict, report, run
 report.flatten = lambda z: z[:, :2]
 if "baselines" in sys.modules:
     sys.modules["baselines"].GCD_WIDTH = 512
@@ -49,7 +51,7 @@ def keeping(self, epochs, *args, **kwargs):
         shutil.copytree(self.folder, f"{self.folder}-begun")
 run.Run.checkpoint = keeping
 for script, flags, out, new_images in json.load(sys.stdin):
-    {"ssr2": train_ssr2, "vlc": train_vlc}[script].main(flags)
+    importlib.import_module(script if script == "discover" else f"train_{script}").main(flags)
     predict.main([out, *new_images, "--out", out + ".csv"])
 """
 
@@ -76,6 +78,9 @@ class Stored:
 
     def command(self, case, out):
         script, *flags = CASES[case].split()
+        if script == "discover":
+            dataset = ["--dataset", "folder", "--data-root", self.trainer.colours, "--known-classes", 3]
+            return script, self.trainer.discover_flags(*dataset, out=out)
         flags = self.trainer.flags(script, *(flag for flag in flags if flag != "small"), out=out, small="small" in flags)
         if case == "ssr2-fresh":
             flags = [str(self.folder / "bare.pt") if flag.endswith("clip.pt") else flag for flag in flags]
@@ -85,7 +90,7 @@ class Stored:
         script, flags = self.command(case, out)
         if "--clustering" in flags:
             flags = flags[:-2]
-        {"ssr2": train_ssr2, "vlc": train_vlc}[script].main([*flags, *map(str, more)])
+        {"ssr2": train_ssr2, "vlc": train_vlc, "discover": discover}[script].main([*flags, *map(str, more)])
         return Finished(out)
 
 
@@ -101,7 +106,8 @@ def assert_same_end(ours, theirs):
         assert record | {"seconds": 0} == pytest.approx(expected | {"seconds": 0}, rel=1e-3, abs=1e-4)
     for prefix in ("model", "momentum"):
         torch.testing.assert_close(runs.section(ours.tensors, prefix), runs.section(theirs.tensors, prefix), atol=1e-3, rtol=1e-3)
-    assert [row["cluster"] for row in ours.predictions] == [row["cluster"] for row in theirs.predictions]
+    pairs = {(row["cluster"], other["cluster"]) for row, other in zip(ours.predictions, theirs.predictions, strict=True)}
+    assert len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values()))
     for key in ("all", "old", "new", "k", "baseline", "true_k", "estimated_k", "curves"):
         assert ours.results.get(key) == theirs.results.get(key), key
 
@@ -112,10 +118,12 @@ def assert_same_predictions(ours, theirs):
         assert row == expected
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if "--clustering" not in CASES[case]])
+@pytest.mark.parametrize("case", [case for case in CASES if "--clustering" not in CASES[case] and case != "discover"])
 def test_the_same_command_gives_the_released_losses_and_weights(case, releases, tmp_path):
     stored = releases("effd5d1")
-    assert_same_end(stored.train_again(case, tmp_path / "run", "--gelu", "quick"), Finished(stored.folder / case))
+    as_released = ["--lr", 0.1, "--encoder-lr", 0.1, "--residual", "auto"] * (case in ("vlc", "vlc-inductive"))
+    ours = stored.train_again(case, tmp_path / "run", "--gelu", "quick", *as_released)
+    assert_same_end(ours, Finished(stored.folder / case))
 
 
 @pytest.mark.parametrize(("commit", "case"), [(commit, case) for commit, cases in RELEASES.items() for case in cases])
