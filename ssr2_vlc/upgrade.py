@@ -15,22 +15,14 @@ from ssr2_vlc import cluster, files, tables
 from ssr2_vlc.config import Settings, option, restore
 from ssr2_vlc.system import warn
 
-_DEFINING = (
-    "method",
-    "preset",
-    "recipe",
-    "dataset",
-    "data_root",
-    "labelled",
-    "unlabelled",
-    "seed",
-)  # other defaults follow these
+# The flags that the others' defaults follow.
+_DEFINING = ("method", "preset", "recipe", "dataset", "data_root", "labelled", "unlabelled", "seed")
 
 
 def record(stored: dict[str, Any]) -> dict[str, Any]:
     """A config.json or a results.json."""
     if "captions" in stored["settings"]:  # of train_vlc.py
-        stored = stored | {"settings": {"patches": "trained"} | stored["settings"]}
+        stored = stored | {"settings": {"patches": "trained", "residual": "auto"} | stored["settings"]}
     if "encoders" in stored["settings"]:  # of discover.py
         stored = stored | {"settings": {"preprocessing": "own"} | stored["settings"]}
     if stored["format"] > 1:

@@ -68,6 +68,7 @@ class Block(nn.Module):
         self.post_norm = post_norm
         self.gate = gate
         self.rotary = rotary
+        self.kinds = {name: type(layer) for name, layer in self.named_children()}  # the libraries have subclasses of their own
 
     def _add(self, x: Tensor, branch: Tensor, index: int) -> Tensor:
         return torch.addcmul(x, branch, self.scales[index]) if self.scales else x + branch
@@ -99,9 +100,7 @@ class Block(nn.Module):
 
     def has_plain_layers(self) -> bool:
         """Whether `one_query` is exact. It calls no layer on all the tokens, which a wrapper or a hook may need to see."""
-        linears = [self.q, self.k, self.v, self.out, self.fc1, self.fc2, *filter(None, [self.gate])]
-        norms = [self.norm1, self.norm2]
-        return all(map(is_plain, linears)) and all(is_plain(norm, nn.LayerNorm) for norm in norms)
+        return all(is_plain(getattr(self, name), kind) for name, kind in self.kinds.items())
 
     def one_query(self, x: Tensor, query: Tensor, mask: Tensor | None = None) -> Tensor:
         """The block's output (n, d) at one token, `query` (n, d), of zero-mean tokens x (n, T, d).

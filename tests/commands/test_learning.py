@@ -67,7 +67,7 @@ def test_ssr2_solves_what_frozen_k_means_fails(train, tints, knowing_retriever, 
 
 
 def test_vlc_solves_what_frozen_k_means_fails(train, tints):
-    flags = "--data-root", tints, "--known-classes", 5, "--views", 4, "--lr", 0.01, "--encoder-lr", 0.01
+    flags = "--data-root", tints, "--known-classes", 5, "--views", 4, "--lr", 0.01, "--encoder-lr", 0.01, "--residual", "off"
     untrained, result = (train("vlc", *flags, "--epochs", epochs).results for epochs in (0, 40))
     assert result["settings"]["recipe"] == "paper" and result["baseline"]["all"] < 45 and untrained["all"] < 45
     assert result["all"] >= 85 and result["new"] >= 85

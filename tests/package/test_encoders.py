@@ -227,6 +227,12 @@ def test_more_blocks_and_lora_match_the_library(weights, zoo, name, kind, blocks
     compare(str(path), kind, 28 if name == "dinov2" else 32, blocks=blocks, lora=lora)
 
 
+@pytest.mark.parametrize("name", ["clip.pt", "hub-clip", "open-clip", "dinov2", "dinov3", "timm-vit"])
+def test_a_library_s_own_layers_take_the_shortcut(name, weights, zoo):
+    (path,) = (folder / name for folder in (weights, zoo) if (folder / name).exists())
+    assert load_tower(str(path), "image").tail.block.has_plain_layers()
+
+
 @pytest.mark.parametrize("layer", ["", "q", "k", "v", "norm1", "fc1"])
 def test_a_hook_on_the_last_block_sees_all_tokens_and_counts(layer, weights):
     tail, tokens = load_tower(str(weights / "dino"), "image").tail, unit(3, 17, 32).float()

@@ -37,6 +37,7 @@ CASES = {
     "ward": "vlc --method ward",
     "discover": "discover",
 }
+CLUSTERED_ANEW = ("ssr2-adaptive", "ssr2-kmeans", "vlc-kmeans", "discover")  # by a method that has been replaced
 RELEASES = {"d68a9cf": ["ssr2-fresh", "ssr2-adaptive", "vlc", "vlc-adaptive"], "effd5d1": list(CASES)}
 # Runs each command with the released code, and keeps a copy of the folder as it was after the first epoch.
 RELEASED_WORK = """
@@ -118,7 +119,7 @@ def assert_same_predictions(ours, theirs):
         assert row == expected
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if "--clustering" not in CASES[case] and case != "discover"])
+@pytest.mark.parametrize("case", [case for case in CASES if case not in CLUSTERED_ANEW])
 def test_the_same_command_gives_the_released_losses_and_weights(case, releases, tmp_path):
     stored = releases("effd5d1")
     as_released = ["--lr", 0.1, "--encoder-lr", 0.1, "--residual", "auto"] * (case in ("vlc", "vlc-inductive"))
@@ -144,8 +145,7 @@ def test_a_released_run_is_found_finished_and_gives_what_it_gave(commit, case, r
 
 @pytest.mark.parametrize(
     ("commit", "case"),
-    [(commit, case) for commit in RELEASES for case in ("ssr2-fresh", "vlc")]
-    + [("effd5d1", "ssr2-adaptive"), ("effd5d1", "vlc-adaptive")],
+    [(commit, case) for commit in RELEASES for case in ("ssr2-fresh", "vlc")] + [("effd5d1", "vlc-adaptive")],
 )
 def test_a_run_that_a_release_began_goes_on_to_the_same_end(commit, case, releases, capsys):
     stored = releases(commit)
@@ -157,13 +157,19 @@ def test_a_run_that_a_release_began_goes_on_to_the_same_end(commit, case, releas
 
 
 @pytest.mark.parametrize(
-    ("commit", "case"), [("d68a9cf", "ssr2-adaptive"), ("d68a9cf", "vlc-adaptive"), ("effd5d1", "ssr2-kmeans")]
+    ("commit", "case", "used_kmeans"),
+    [
+        ("d68a9cf", "ssr2-adaptive", True),
+        ("d68a9cf", "vlc-adaptive", True),
+        ("effd5d1", "ssr2-kmeans", True),
+        ("effd5d1", "ssr2-adaptive", False),
+    ],
 )
-def test_a_run_that_began_with_k_means_goes_on_with_today_s_clustering(commit, case, releases, capsys):
+def test_a_run_that_began_with_another_clustering_goes_on_with_today_s(commit, case, used_kmeans, releases, capsys):
     stored = releases(commit)
     ours, theirs = stored.train_again(case, stored.folder / f"{case}-begun"), Finished(stored.folder / case)
     told = capsys.readouterr().err
-    assert "going on after epoch 1" in told and "--clustering kmeans, which is gone" in told
+    assert "going on after epoch 1" in told and ("--clustering kmeans, which is gone" in told) == used_kmeans
     assert ours.log[:-1] == theirs.log[:-1] and ours.results["k"] == theirs.results["k"]
     assert ours.results["all"] >= theirs.results["all"] - 3 and "outlier" in ours.predictions[0]
 
