@@ -22,6 +22,7 @@ SHAPES = {
     "small-old": "as half, with the old classes cut down to a quarter",
     "few-old": "as half, with 15% of the classes old",
     "tail": "as half, with the classes cut down by factors from 1 to 10",
+    "rare": "as half, with the new classes cut down to six images",
     "no-new": "as half, with every class old",
     "inbox": "1 to 9 classes of 4 to 40 loose images. Old ones have 3 to 10 labels, and often no loose image",
     "no-label": "every class is new",
@@ -65,6 +66,8 @@ def _counts(sizes: np.ndarray, shape: str, rng: np.random.Generator) -> tuple[np
     factors = np.ones(len(sizes))
     if shape == "small-new":
         factors[~is_old] = 0.25
+    if shape == "rare":
+        factors[~is_old] = 6 / sizes[~is_old]
     if shape == "small-old":
         factors[is_old] = 0.25
     if shape == "tail":

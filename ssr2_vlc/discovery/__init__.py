@@ -19,6 +19,7 @@ from .placing import Clusters, Placed, evidence_weights
 from .space import Graph, Projection, Sphere
 from .strays import Surroundings
 
+CLOSE = 0.2  # the most that the sizes of the classes move K, as a share of it
 STRAY = 0.3  # the most confidence that an outlier gets
 UNSEEN = 0.005  # the share of a run's own rows that fit their classes as badly as a row that is flagged
 
@@ -205,7 +206,7 @@ def weigh(unit: Tensor, reduced: Tensor, labels: Tensor, switches: Switches) -> 
     return matrix, merging.Evidence(unit, neighbours, graph, labels)
 
 
-def _cluster(
+def cluster(
     evidence: merging.Evidence, k: int | None, least: int, earlier: Tensor, balance: bool | None
 ) -> tuple[Clusters, Count]:
     """Into k clusters, or as many as there seem to be, and then at `least` so many."""
@@ -214,6 +215,11 @@ def _cluster(
     if k:  # then the doubt is about which merges come last
         counts = [max(least, round(k * factor)) for factor in (0.8, 0.9, 1, 1.1, 1.25)]
     count = counts[2]
+    if not k and evidence.n_old:
+        # Sizes only settle a close call: this is K if new classes are as large as known ones.
+        even = round(evidence.n_old / float((tree.cut(count) < evidence.n_old).float().mean()))
+        if counts[0] <= even <= counts[-1] and abs(even / count - 1) < CLOSE:
+            count = even
 
     fitted = mixture.fit(evidence.graph, evidence.labels, tree.cut(count), count, earlier, balance)
     if not k and len(fitted.clusters.unique()) >= least:  # polishing may have emptied some
@@ -260,7 +266,7 @@ def _fit(
 
     known = labels[fitted]
     matrix, evidence = weigh(surroundings.rows, reduced[fitted], known, switches)
-    clusters, count = _cluster(evidence, k, least, earlier[fitted], switches.balance)
+    clusters, count = cluster(evidence, k, least, earlier[fitted], switches.balance)
 
     fits = _fits(surroundings.rows, surroundings.rows)
     usual_fit = 0.5 * class_means(fits[:, None], clusters.members, count.k)[0][:, 0]

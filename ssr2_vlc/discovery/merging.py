@@ -18,21 +18,19 @@ from .space import Graph, components, nearest
 
 # The weight of each of `Evidence`'s measures in the log-odds, as scripts/fit_discovery.py finds them.
 WEIGHTS = {
-    "distance": -0.8,
-    "separation": 0.18,
-    "loneliness": -1.13,
-    "gap": -0.89,
-    "mixing": 0.47,
-    "smaller_s_links": 0.4,
-    "larger_s_links": 0.31,
-    "among_labels": 0.74,
-    "outgrows_labels": -0.95,
-    "outgrows_others": -0.72,
-    "smaller": -0.57,
-    "known_classes": -0.59,
-    "few_labels": 1.18,
-    "unevenness": -0.56,
-    "constant": 3.0,
+    "distance": -1.08,
+    "distance_by_own_width": -0.93,
+    "excess": -0.33,
+    "cosine": 1.42,
+    "gap": -0.58,
+    "links": 1.01,
+    "smaller": -0.47,
+    "outgrows_others": -1.04,
+    "among_labels": 0.96,
+    "separation": -0.16,
+    "known_classes": -0.29,
+    "few_labels": 0.41,
+    "constant": 2.63,
 }
 ROUND = 0.1  # of the clusters, at most, are merged before the odds are worked out again
 CLEAR = 3.0  # log-odds beyond which a pair is simply one class, or two
@@ -58,12 +56,6 @@ def _scales(unit: Tensor, labels: Tensor, loneliness: Tensor) -> tuple[float, fl
     return width, float(logarithms.mean().exp())
 
 
-def _links(clusters: Tensor, neighbours: Tensor, k: int) -> Tensor:
-    """How many of each cluster's rows' neighbours lie in each cluster (k, k)."""
-    pairs = (clusters[:, None] * k + clusters[neighbours]).flatten()
-    return torch.zeros(k * k).index_add_(0, pairs, torch.ones(len(pairs))).view(k, k)
-
-
 class Evidence:
     """For and against two clusters being one class. Distances are 1 - cosine.
 
@@ -74,63 +66,55 @@ class Evidence:
         self.unit = unit
         self.graph = graph
         self.labels = labels
-        self.n_labelled = torch.bincount(labels + 1)[1:].float()
+        self.n_old = int(labels.max()) + 1
         # Whitening draws labelled rows together, so whatever compares them with the others is measured before it.
-        self.plain_neighbours = neighbours
-        self.labelled_around = (labels[self.plain_neighbours] >= 0).float().mean(1)
-        closest = self.plain_neighbours[:, :3]
-        self.loneliness = torch.stack([1 - (unit * unit[column]).sum(1) for column in closest.T]).mean(0).clamp(min=0)
-        self.width, self.separation = _scales(unit, labels, self.loneliness)
+        self.labelled_around = (labels[neighbours] >= 0).float().mean(1)
+        loneliness = torch.stack([1 - (unit * unit[column]).sum(1) for column in neighbours[:, :3].T]).mean(0)
+        self.width, self.separation = _scales(unit, labels, loneliness.clamp(min=0))
 
-    def _of_distances(self, clusters: Tensor, k: int, a: Tensor, b: Tensor) -> Measures:
-        means, smoothed = (class_means(z, clusters, k)[0] for z in (self.unit, self.graph.smoothed))
-        loneliness = class_means(self.loneliness[:, None], clusters, k)[0][:, 0]
+    def _of_distances(self, clusters: Tensor, sizes: Tensor, a: Tensor, b: Tensor) -> Measures:
+        means, whitened, smoothed = (
+            class_means(z, clusters, len(sizes))[0] for z in (self.unit, self.graph.z, self.graph.smoothed)
+        )
+        distance = 1 - (means[a] * means[b]).sum(1)  # the mean between a row of each
+        widths = 1 - means.square().sum(1) + self.width / sizes
+        own_width = (widths[a] + widths[b]) / 2
         return {
-            # Between the two clusters' rows, and from those to their neighbours, in widths of a class.
-            "distance": ((1 - (means[a] * means[b]).sum(1)) / self.width).clamp(min=0.01).log(),
-            "loneliness": ((loneliness[a] + loneliness[b]) / (2 * self.width)).clamp(0.3, 3).log(),
-            "separation": torch.tensor(self.separation / self.width + 0.03).log(),
+            "distance": (distance / self.width).clamp(min=0.01).log(),
+            "distance_by_own_width": (distance / own_width).clamp(min=0.5).log(),
+            "excess": ((distance - own_width).clamp(min=0) / self.separation + 0.05).log().clamp(max=1.5),
+            "cosine": F.cosine_similarity(whitened[a], whitened[b]),
             "gap": ((smoothed[a] - smoothed[b]).square().sum(1) + 1e-4).log(),
         }
 
-    def _of_neighbours(self, clusters: Tensor, sizes: Tensor, small: Tensor, large: Tensor) -> Measures:
-        plain, white = (_links(clusters, found, len(sizes)) for found in (self.plain_neighbours, self.graph.neighbours))
-        across, joined = plain[small, large] + plain[large, small], sizes[small] + sizes[large]
-        within = plain.diagonal()[small] + plain.diagonal()[large] + across
-        leaving = white.sum(1) - white.diagonal()
+    def _of_sizes(self, clusters: Tensor, sizes: Tensor, small: Tensor, large: Tensor) -> Measures:
+        k = len(sizes)
+        ends = (clusters[:, None] * k + clusters[self.graph.neighbours]).flatten()
+        links = torch.zeros(k * k).index_add_(0, ends, torch.ones(len(ends))).view(k, k)
+        leaving = links.sum(1) - links.diagonal()
+
+        logarithms, shares = sizes.log(), sizes / sizes.sum()
+        usual = shares @ logarithms
+        too_large = ((sizes[small] + sizes[large]).log() - usual).clamp(min=0)
         return {
-            # The links across, against what they would be if the rows were shuffled between the two.
-            "mixing": ((across + 0.5) / (2 * sizes[small] * sizes[large]) * joined * (joined - 1) / (within + 1)).log(),
-            # Of the links that leave one, the share that goes to the other.
-            "smaller_s_links": ((white[small, large] + 0.5) / (leaving[small] + 1)).log(),
-            "larger_s_links": ((white[large, small] + 0.5) / (leaving[large] + 1)).log(),
+            # Of the links to neighbours that leave the smaller one, the share that goes to the larger.
+            "links": ((links[small, large] + 0.5) / (leaving[small] + 1)).log(),
+            "smaller": sizes[small].clamp(max=40).log(),
+            # A size counts against a merge only as far as the other clusters' sizes are alike.
+            "outgrows_others": (too_large.square() / (shares @ (logarithms - usual).square() + 0.1)).log1p(),
         }
 
-    def _of_labels(self, clusters: Tensor, sizes: Tensor, a: Tensor, b: Tensor) -> Measures:
+    def _of_labels(self, clusters: Tensor, k: int, a: Tensor, b: Tensor) -> Measures:
         """Only `a` can be a known class."""
-        n_old, is_known = len(self.n_labelled), a < len(self.n_labelled)
-        around = class_means(self.labelled_around[:, None], clusters, len(sizes))[0][:, 0]
-        usually_around = self.labelled_around[self.labels >= 0].sum() / self.n_labelled.sum().clamp(min=1)
-        rows_a_label = (sizes[a] + sizes[b]) / F.pad(self.n_labelled, (0, len(sizes) - n_old), value=1)[a]
-        usual_rows_a_label = sizes[:n_old].sum().clamp(min=1) / self.n_labelled.sum().clamp(min=1)
+        n_labelled = (self.labels >= 0).sum().clamp(min=1)
+        around = class_means(self.labelled_around[:, None], clusters, k)[0][:, 0]
+        usually_around = self.labelled_around[self.labels >= 0].sum() / n_labelled
         return {
             # The rows of a known class have as many labelled neighbours as its labelled rows have.
-            "among_labels": is_known * ((around[b] + 0.03) / (usually_around + 0.03)).log(),
-            "outgrows_labels": is_known * (rows_a_label / usual_rows_a_label).log().clamp(-2, 2),
-            "known_classes": torch.tensor(min(n_old or len(sizes) / 2, 60)).log(),
-            "few_labels": (self.n_labelled.sum() / max(n_old, 1)).clamp(min=1).rsqrt(),
-        }
-
-    def _of_sizes(self, sizes: Tensor, small: Tensor, large: Tensor) -> Measures:
-        """A size counts against a merge only as far as the other clusters' sizes are alike."""
-        logarithms, shares, n_old = sizes.log(), sizes / sizes.sum(), len(self.n_labelled)
-        usual = shares @ logarithms
-        excess = ((sizes[small] + sizes[large]).log() - usual).clamp(min=0)
-        known_scatter = (logarithms[:n_old] - logarithms[:n_old].mean()).square().sum()
-        return {
-            "outgrows_others": (excess.square() / (shares @ (logarithms - usual).square() + 0.1)).log1p(),
-            "smaller": sizes[small].clamp(max=40).log(),
-            "unevenness": ((known_scatter + 1) / (n_old + 1) + 0.03).log(),
+            "among_labels": (a < self.n_old) * ((around[b] + 0.03) / (usually_around + 0.03)).log(),
+            "separation": torch.tensor(self.separation / self.width + 0.03).log(),
+            "known_classes": torch.tensor(min(self.n_old or k / 2, 60)).log(),
+            "few_labels": (n_labelled / max(self.n_old, 1)).rsqrt(),
         }
 
     def measures(self, clusters: Tensor, a: Tensor, b: Tensor) -> Measures:
@@ -138,10 +122,9 @@ class Evidence:
         sizes = torch.bincount(clusters).float()
         small, large = a.where(sizes[a] < sizes[b], b), b.where(sizes[a] < sizes[b], a)
         return {
-            **self._of_distances(clusters, len(sizes), a, b),
-            **self._of_neighbours(clusters, sizes, small, large),
-            **self._of_labels(clusters, sizes, a, b),
-            **self._of_sizes(sizes, small, large),
+            **self._of_distances(clusters, sizes, a, b),
+            **self._of_sizes(clusters, sizes, small, large),
+            **self._of_labels(clusters, len(sizes), a, b),
             "constant": torch.ones(()),
         }
 
@@ -198,9 +181,9 @@ def _loyalty(clusters: Tensor, earlier: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def grow(evidence: Evidence, earlier: Tensor, at_least: int, watch: Callable[..., None] | None = None) -> Tree:
     """earlier: each row's class (N,) in an earlier run, or -1. The tree has `at_least` so many leaves, if there are the rows.
 
-    `watch` is shown each round's clusters, its pairs from the first to be merged on, and their measures.
+    `watch` is shown each round's clusters, its pairs in their order, the ranks of those that are merged, and the measures.
     """
-    n_old = len(evidence.n_labelled)
+    n_old = evidence.n_old
     clusters = leaves = _leaves(evidence.graph, evidence.labels, earlier, at_least)
     leaf_of = torch.arange(int(leaves.max()) + 1)  # one leaf of each cluster
     merges, odds = [torch.zeros(0, 2, dtype=torch.long)], [torch.zeros(0)]
@@ -215,14 +198,16 @@ def grow(evidence: Evidence, earlier: Tensor, at_least: int, watch: Callable[...
         sizes = torch.bincount(clusters).float()
         cost = measures["gap"] - 0.7 * (1 / sizes[a] + 1 / sizes[b]).log()
         order = (log_odds - 2 * cost).argsort(descending=True, stable=True)
+        if log_odds.max() > 0:  # pairs that are clearly two classes wait until no likely pair is left
+            order = order[log_odds[order] > -CLEAR]
         a, b, log_odds = a[order], b[order], log_odds[order]
-        if watch:
-            watch(clusters, a, b, {name: values.expand(len(a))[order] for name, values in measures.items()})
 
         ranks = torch.arange(len(a))
         first = torch.full((k,), len(a)).scatter_reduce(0, torch.cat([a, b]), ranks.repeat(2), "amin")
         chosen = ranks[(first[a] == ranks) & (first[b] == ranks)]  # the pairs that come first for both of their sides
         chosen = chosen[: max(1, int(ROUND * k), int((log_odds[chosen] > CLEAR).cumprod(0).sum()))]
+        if watch:
+            watch(clusters, a, b, chosen, {name: values.expand(len(cost))[order] for name, values in measures.items()})
         merges.append(torch.stack([leaf_of[a[chosen]], leaf_of[b[chosen]]], 1))
         odds.append(log_odds[chosen])
         kept, renumbered = torch.arange(k).index_put_((b[chosen],), a[chosen]).unique(return_inverse=True)

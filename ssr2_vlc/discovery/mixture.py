@@ -16,7 +16,7 @@ TEMPERATURE = 0.06  # of a soft assignment, on cosines
 PULL = 3.0  # the logit that a row's neighbours add to a cluster if all of them are in it
 ANCHOR = 4  # unlabelled rows that a labelled one outweighs in its class's mean, which would drift otherwise
 HOLD = 2.0  # the logit that a row's class in an earlier run gets
-STAY = 1.0
+STAY = 1.0  # and the cluster that merging gave it
 
 
 class Mixture(NamedTuple):
@@ -52,7 +52,7 @@ def polish(
 ) -> Mixture:
     """Ten steps of expectation-maximisation from these clusters (N,), with labelled rows kept in their classes.
 
-    logits = held-out cosine/τ + PULL·(the neighbours' memberships) + HOLD for the cluster in `held` (N,), if that is not -1.
+    logits = held-out cosine/τ + PULL·(the neighbours' memberships) + STAY + HOLD for the cluster in `held` (N,), or -1.
     With `equal_sizes`, a bias moves the clusters' sizes towards each other.
     """
     loose, memberships = labels < 0, F.one_hot(clusters, k).float()

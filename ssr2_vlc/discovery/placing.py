@@ -14,8 +14,8 @@ from .strays import Surroundings
 
 # A logistic regression of being right on `Placed.evidence` and on the whole collection's mean margin, as
 # scripts/fit_discovery.py finds it.
-EVIDENCE_WEIGHTS = (0.21, 2.0, -3.34)
-CLARITY_WEIGHT = 0.36
+EVIDENCE_WEIGHTS = (0.15, 2.91, -2.45)
+CLARITY_WEIGHT = 0.1
 
 
 class Placed(NamedTuple):

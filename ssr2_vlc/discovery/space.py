@@ -18,6 +18,7 @@ from torch import Tensor
 from ssr2_vlc.cluster import SAMPLE, class_means, sample
 
 DIMENSIONS = 256  # principal components that are kept
+CENTRING = 0.7  # the share of the mean that is taken away. All of it would scatter a class that holds most of the rows
 WIDE = 1200  # rows of more numbers are reduced even if they are few
 EXACT = 6000  # rows up to which neighbours are sought among all
 PROBES = 8
@@ -133,11 +134,12 @@ def principal(unit: Tensor) -> Projection:
     rows = unit[sample(len(unit), SAMPLE)]
     mean = rows.mean(0)
     if len(rows) < 2 * DIMENSIONS and unit.shape[1] <= WIDE:  # the components of so few rows would serve badly for others
-        return Projection(mean, torch.eye(unit.shape[1]))
-    if len(rows) < unit.shape[1]:
-        return Projection(mean, torch.linalg.svd(rows - mean, full_matrices=False).Vh[:DIMENSIONS].T.contiguous())
-    vectors = torch.linalg.eigh(((rows - mean).T @ (rows - mean)).double()).eigenvectors
-    return Projection(mean, vectors[:, -DIMENSIONS:].float())
+        matrix = torch.eye(unit.shape[1])
+    elif len(rows) < unit.shape[1]:
+        matrix = torch.linalg.svd(rows - mean, full_matrices=False).Vh[:DIMENSIONS].T.contiguous()
+    else:
+        matrix = torch.linalg.eigh(((rows - mean).T @ (rows - mean)).double()).eigenvectors[:, -DIMENSIONS:].float()
+    return Projection(CENTRING * mean, matrix)
 
 
 def _scatter(residuals: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from .space import NARROW, components, nearest
 
 BURST_WIDTHS = (0.02, 0.05, 0.1, 0.17, 0.25)  # as shares of the distance between two images of one class
 COMPANY = 3  # the neighbours whose mean distance tells how alone a row is
-CROWD = 4  # so many would-be outliers that lie together are a class
+CROWD = 4  # so many rows that lie together are a class
 TOGETHER = 0.6  # their distance to each other, at most, as a share of that to the labels
 CLOSER = 0.06  # the least `_closer` of a stranger
 
@@ -117,9 +117,7 @@ class Surroundings(NamedTuple):
         is_astray = surroundings._are_astray(unit, loneliness) & ~known
 
         # A whole class can be far from the labels and more varied than the others.
-        to_labels = surroundings._to_labels(unit)
-        candidates = (is_astray | (to_labels > far)) & (loneliness < TOGETHER * to_labels)
-        allowed = _crowds(neighbours, candidates, loneliness)
+        allowed = _crowds(neighbours, loneliness < TOGETHER * surroundings._to_labels(unit), loneliness)
         return surroundings._replace(allowed=allowed), is_astray & (loneliness > allowed)
 
     def _to_labels(self, unit: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ def test_the_scoring_command(weights, tmp_path, capsys):
     flags = tmp_path / "sets", "--encoders", weights / "siglip", "--device", "cpu", "--cache-dir", tmp_path / "cache"
     score_discovery.main([*map(str, flags), "--conditions", *shapes.SHAPES, "messy", *score_discovery.TRIALS])
     means = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| mean")]
-    assert len(means) == 13 and float(means[0][1]) > 90
+    assert len(means) == 14 and float(means[0][1]) > 90
 
 
 def test_figures(shared_trainer, tmp_path):
