@@ -128,8 +128,7 @@ def confidence_weights(drawn: list[Collection], shares: Tensor) -> Tensor:
     inputs, targets = [], []
     for task, evidence, _ in progress(drawn, "clustering"):
         clusters = discovery.cluster(evidence, None, max(evidence.n_old, 1), torch.full_like(task.labels, -1), None)[0]
-        rows = clusters.own_rows().evidence[task.loose]
-        inputs.append(F.pad(rows, (0, 1), value=float(rows[:, 0].mean())))
+        inputs.append(F.pad(clusters.own_rows().evidence[task.loose], (0, 1), value=evidence.clarity))
         targets.append(task.are_right(clusters.members).float())
     return minimised(logistic_loss(inputs, targets, shares), torch.zeros(4))
 

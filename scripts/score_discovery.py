@@ -109,7 +109,8 @@ def growing(task: Task, widths: list[int], rng: np.random.Generator) -> Figures:
     before = discovery.fit(task.x[early], task.labels[early], None, widths=widths).answers.clusters
     earlier = torch.full_like(task.labels, -1).masked_scatter(early, before)
     after = discovery.fit(task.x, task.labels, None, widths=widths, hints=discovery.Hints(earlier)).answers.clusters
-    return {"stayed %": 100 * float((after == earlier)[early & (task.labels < 0)].float().mean()), "All": task.accuracy(after)}
+    stayed = Task(task.x[early], task.labels[early], before).accuracy(after[early])  # --previous matches the classes' numbers
+    return {"stayed %": stayed, "All": task.accuracy(after)}
 
 
 TRIALS = {"unseen": unseen, "asking": asking, "growing": growing}

@@ -272,7 +272,7 @@ def _fit(
     usual_fit = 0.5 * class_means(fits[:, None], clusters.members, count.k)[0][:, 0]
     limits = torch.stack([(fits - usual_fit[clusters.members]).quantile(UNSEEN), torch.tensor(width)])
     placed = clusters.own_rows()
-    calibrated = evidence_weights(placed.evidence[known < 0] if known.min() < 0 else placed.evidence)
+    calibrated = evidence_weights(evidence.clarity)
     own = _answers(placed, calibrated, torch.zeros(len(fitted), dtype=torch.bool))
     own.confidence[known >= 0] = 1
     model = Model(sphere, principal, principal.then(matrix), surroundings, clusters, calibrated, own, usual_fit, limits)

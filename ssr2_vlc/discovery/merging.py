@@ -18,19 +18,19 @@ from .space import Graph, components, nearest
 
 # The weight of each of `Evidence`'s measures in the log-odds, as scripts/fit_discovery.py finds them.
 WEIGHTS = {
-    "distance": -1.08,
-    "distance_by_own_width": -0.93,
-    "excess": -0.33,
+    "distance": -1.06,
+    "distance_by_own_width": -0.99,
+    "excess": -0.3,
     "cosine": 1.42,
-    "gap": -0.58,
-    "links": 1.01,
-    "smaller": -0.47,
-    "outgrows_others": -1.04,
-    "among_labels": 0.96,
-    "separation": -0.16,
-    "known_classes": -0.29,
-    "few_labels": 0.41,
-    "constant": 2.63,
+    "gap": -0.59,
+    "links": 0.98,
+    "smaller": -0.48,
+    "outgrows_others": -0.96,
+    "among_labels": 0.91,
+    "clarity": -0.16,
+    "known_classes": -0.3,
+    "few_labels": 0.42,
+    "constant": 2.62,
 }
 ROUND = 0.1  # of the clusters, at most, are merged before the odds are worked out again
 CLEAR = 3.0  # log-odds beyond which a pair is simply one class, or two
@@ -71,6 +71,7 @@ class Evidence:
         self.labelled_around = (labels[neighbours] >= 0).float().mean(1)
         loneliness = torch.stack([1 - (unit * unit[column]).sum(1) for column in neighbours[:, :3].T]).mean(0)
         self.width, self.separation = _scales(unit, labels, loneliness.clamp(min=0))
+        self.clarity = math.log(self.separation / self.width + 0.03)
 
     def _of_distances(self, clusters: Tensor, sizes: Tensor, a: Tensor, b: Tensor) -> Measures:
         means, whitened, smoothed = (
@@ -112,7 +113,7 @@ class Evidence:
         return {
             # The rows of a known class have as many labelled neighbours as its labelled rows have.
             "among_labels": (a < self.n_old) * ((around[b] + 0.03) / (usually_around + 0.03)).log(),
-            "separation": torch.tensor(self.separation / self.width + 0.03).log(),
+            "clarity": torch.tensor(self.clarity),
             "known_classes": torch.tensor(min(self.n_old or k / 2, 60)).log(),
             "few_labels": (n_labelled / max(self.n_old, 1)).rsqrt(),
         }

@@ -12,10 +12,10 @@ from .mixture import PULL, TEMPERATURE, Mixture, held_out_cosines
 from .space import NEIGHBOURS, Graph, Projection, nearest
 from .strays import Surroundings
 
-# A logistic regression of being right on `Placed.evidence` and on the whole collection's mean margin, as
+# A logistic regression of being right on `Placed.evidence` and on how far apart the known classes lie, as
 # scripts/fit_discovery.py finds it.
-EVIDENCE_WEIGHTS = (0.15, 2.91, -2.45)
-CLARITY_WEIGHT = 0.1
+EVIDENCE_WEIGHTS = (0.15, 2.9, -1.31)
+CLARITY_WEIGHT = 0.41
 
 
 class Placed(NamedTuple):
@@ -79,6 +79,6 @@ class Clusters(NamedTuple):
         return Placed(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def evidence_weights(evidence: Tensor) -> Tensor:
-    """The weights (3,) for a collection whose rows have this evidence (n, 3)."""
-    return torch.tensor(EVIDENCE_WEIGHTS) + F.pad(CLARITY_WEIGHT * evidence[:, :1].mean(0), (2, 0))
+def evidence_weights(clarity: float) -> Tensor:
+    """The weights (3,) for a collection of this `merging.Evidence.clarity`."""
+    return torch.tensor(EVIDENCE_WEIGHTS) + torch.tensor([0, 0, CLARITY_WEIGHT * clarity])

@@ -172,5 +172,5 @@ def strangers(z: Tensor, clusters: Tensor, is_distinct: Tensor, fitted: Tensor, 
     limit = CLOSER
     if len(posing) > COMPANY:
         rest = fitted[~torch.isin(torch.arange(len(fitted)), posing)]
-        limit = max(limit, float(_closer(fitted[posing], torch.arange(len(posing)), rest).quantile(0.95)))
+        limit = max(limit, float(_closer(fitted[posing], torch.arange(len(posing)), rest).quantile(0.92)))
     return _closer(z, company, fitted) > limit

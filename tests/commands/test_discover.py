@@ -85,7 +85,7 @@ def test_the_loop_through_exported_folders(how, train, home, tmp_path):
     (tmp_path / "one" / new).rename(tmp_path / "one/mine")
     (tmp_path / "one/(junk)").mkdir()
     for source, target in (("class0", "class1"), ("class2", "(junk)")):
-        (tmp_path / "one" / source / "5.png").rename(tmp_path / "one" / target / "moved.png")
+        (tmp_path / "one" / source / "6.png").rename(tmp_path / "one" / target / "moved.png")
     corrected = exported(tmp_path / "one")
 
     second = train.discover(
@@ -93,9 +93,9 @@ def test_the_loop_through_exported_folders(how, train, home, tmp_path):
     )
     assert exported(tmp_path / "two") == corrected and len(dict(corrected)) == len(corrected) == 52
     rows = {row["path"]: row for row in second.predictions}
-    assert len(rows) == 40 and rows[str(home[1] / "class0/5.png")]["name"] == "class1"
+    assert len(rows) == 40 and rows[str(home[1] / "class0/6.png")]["name"] == "class1"
     before, after = ({row["path"] for row in run.predictions if row["outlier"] == "true"} for run in (first, second))
-    assert after == before | {str(home[1] / "class2/5.png")}
+    assert after == before | {str(home[1] / "class2/6.png")}
     assert second.results["names"][3] == "mine" and second.results["since"]["renamed"] == [[new, "mine"]]
 
 

@@ -1,5 +1,6 @@
 """figures.py, and the scripts that run experiments."""
 
+import ast
 import os
 import subprocess
 from pathlib import Path
@@ -10,9 +11,10 @@ from helpers import ROOT, paint_classes, refusal
 from PIL import Image
 
 import figures
-from scripts import score_discovery, shapes, subset
+from scripts import fit_discovery, score_discovery, shapes, subset
 from ssr2_vlc import config, data
 from ssr2_vlc import eval as tables
+from ssr2_vlc.discovery import merging
 from ssr2_vlc.outputs import figures as drawing
 
 
@@ -50,6 +52,16 @@ def test_the_scoring_command(weights, tmp_path, capsys):
     score_discovery.main([*map(str, flags), "--conditions", *shapes.SHAPES, "messy", *score_discovery.TRIALS])
     means = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| mean")]
     assert len(means) == 14 and float(means[0][1]) > 90
+
+
+def test_the_fitted_weights_count_distance_against_a_merge_and_agreement_for_confidence(weights, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(merging, "WEIGHTS", dict(merging.WEIGHTS))
+    paint_classes(tmp_path / "sets/one/train", 6, 10)
+    flags = tmp_path / "sets", "--encoders", weights / "siglip", "--device", "cpu", "--cache-dir", tmp_path / "cache"
+    fit_discovery.main([*map(str, flags), "--draws", "1"])
+    printed = dict(line.split(" = ") for line in capsys.readouterr().out.splitlines())
+    found = {name: ast.literal_eval(value) for name, value in printed.items()}
+    assert found["WEIGHTS"]["distance"] < 0 < found["WEIGHTS"]["links"] and found["EVIDENCE_WEIGHTS"][1] > 0
 
 
 def test_figures(shared_trainer, tmp_path):

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import ROOT, blobs, unit
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -91,6 +92,16 @@ def test_a_rare_class_is_found_outside_the_sample():
     x, truth, y = gaussian([1500] * 10, [1500] * 10 + [10], noise=0.5, labels_each=50)
     model = Discovery().fit(x, y)
     assert model.n_classes_ == 21 and accuracy(model.labels_, truth, y) == 100
+
+
+def test_a_class_that_arrives_two_rows_at_a_time_is_found_and_the_others_stay():
+    x, truth, y = map(torch.from_numpy, gaussian([10] * 3, [10] * 3, noise=0.6, labels_each=4))
+    clusters = discovery.fit(x[:50].float(), y[:50], None).answers.clusters
+    for n in range(52, 61, 2):
+        hints = discovery.Hints(F.pad(clusters, (0, 2), value=-1))
+        clusters = discovery.fit(x[:n].float(), y[:n], None, hints=hints).answers.clusters
+        assert accuracy(clusters[:50], truth[:50], y[:50]) == 100
+    assert accuracy(clusters, truth, y) == 100
 
 
 @given(st.integers(0, 99))
@@ -229,7 +240,7 @@ def test_confidence_is_near_the_accuracy_on_real_data():
 
 def test_an_encoder_that_tells_nothing_gets_little_weight():
     x, truth, y = blobs(12, 60, 6, spread=0.3)
-    model = Discovery(blocks=[32, 20]).fit(torch.cat([x, 100 * unit(len(x), 20, seed=4).float()], 1), y)
+    model = Discovery(12, blocks=[32, 20]).fit(torch.cat([x, 100 * unit(len(x), 20, seed=4).float()], 1), y)
     assert model.block_weights_[0] > 0.6 and accuracy(model.labels_, truth, y) > 80
 
 
