@@ -56,6 +56,11 @@ def _scales(unit: Tensor, labels: Tensor, loneliness: Tensor) -> tuple[float, fl
     return width, float(logarithms.mean().exp())
 
 
+def _dots(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """x[a]·x[b] (P,), a few pairs at a time so that they stay in a CPU's caches."""
+    return torch.cat([(x[first] * x[second]).sum(1) for first, second in zip(a.split(128), b.split(128), strict=True)])
+
+
 class Evidence:
     """For and against two clusters being one class. Distances are 1 - cosine.
 
@@ -77,14 +82,14 @@ class Evidence:
         means, whitened, smoothed = (
             class_means(z, clusters, len(sizes))[0] for z in (self.unit, self.graph.z, self.graph.smoothed)
         )
-        distance = 1 - (means[a] * means[b]).sum(1)  # the mean between a row of each
+        distance = 1 - _dots(means, a, b)  # the mean between a row of each
         widths = 1 - means.square().sum(1) + self.width / sizes
         own_width = (widths[a] + widths[b]) / 2
         return {
             "distance": (distance / self.width).clamp(min=0.01).log(),
             "distance_by_own_width": (distance / own_width).clamp(min=0.5).log(),
             "excess": ((distance - own_width).clamp(min=0) / self.separation + 0.05).log().clamp(max=1.5),
-            "cosine": F.cosine_similarity(whitened[a], whitened[b]),
+            "cosine": _dots(F.normalize(whitened, dim=1), a, b),
             "gap": ((smoothed[a] - smoothed[b]).square().sum(1) + 1e-4).log(),
         }
 
@@ -199,13 +204,13 @@ def grow(evidence: Evidence, earlier: Tensor, at_least: int, watch: Callable[...
         sizes = torch.bincount(clusters).float()
         cost = measures["gap"] - 0.7 * (1 / sizes[a] + 1 / sizes[b]).log()
         order = (log_odds - 2 * cost).argsort(descending=True, stable=True)
-        if log_odds.max() > 0:  # pairs that are clearly two classes wait until no likely pair is left
-            order = order[log_odds[order] > -CLEAR]
+        order = order[log_odds[order] > min(0, float(log_odds.max()) - CLEAR)]  # unlikely pairs wait for far likelier ones
         a, b, log_odds = a[order], b[order], log_odds[order]
 
         ranks = torch.arange(len(a))
         first = torch.full((k,), len(a)).scatter_reduce(0, torch.cat([a, b]), ranks.repeat(2), "amin")
-        chosen = ranks[(first[a] == ranks) & (first[b] == ranks)]  # the pairs that come first for both of their sides
+        # A pair must come first for both of its sides, except that a known class takes all its clear pairs at once.
+        chosen = ranks[(first[b] == ranks) & ((first[a] == ranks) | ((a < n_old) & (log_odds > CLEAR)))]
         chosen = chosen[: max(1, int(ROUND * k), int((log_odds[chosen] > CLEAR).cumprod(0).sum()))]
         if watch:
             watch(clusters, a, b, chosen, {name: values.expand(len(cost))[order] for name, values in measures.items()})

@@ -114,10 +114,11 @@ class Surroundings(NamedTuple):
 
         limits = torch.stack([median + (2.5 * spread).maximum(0.5 * median), median + 0.3 * spread, far])
         surroundings = cls(unit, known, limits, torch.zeros(len(unit)))
-        is_astray = surroundings._are_astray(unit, loneliness) & ~known
+        to_labels = surroundings._to_labels(unit)
+        is_astray = surroundings._are_astray(to_labels, loneliness) & ~known
 
         # A whole class can be far from the labels and more varied than the others.
-        allowed = _crowds(neighbours, loneliness < TOGETHER * surroundings._to_labels(unit), loneliness)
+        allowed = _crowds(neighbours, loneliness < TOGETHER * to_labels, loneliness)
         return surroundings._replace(allowed=allowed), is_astray & (loneliness > allowed)
 
     def _to_labels(self, unit: Tensor) -> Tensor:
@@ -125,9 +126,9 @@ class Surroundings(NamedTuple):
             return torch.ones(len(unit))
         return 1 - nearest(unit, self.rows[self.labelled], 1)[0][:, 0]
 
-    def _are_astray(self, unit: Tensor, loneliness: Tensor) -> Tensor:
+    def _are_astray(self, to_labels: Tensor, loneliness: Tensor) -> Tensor:
         alone, somewhat_alone, far = self.limits
-        return (loneliness > alone) | ((self._to_labels(unit) > far) & (loneliness > somewhat_alone))
+        return (loneliness > alone) | ((to_labels > far) & (loneliness > somewhat_alone))
 
     def of(self, rows: Tensor) -> "Surroundings":
         return Surroundings(self.rows[rows], self.labelled[rows], self.limits, self.allowed[rows])
@@ -136,7 +137,7 @@ class Surroundings(NamedTuple):
         """Which other rows (m,) have no company here, or little company and nothing like them among the labelled rows."""
         cosines, neighbours = nearest(unit, self.rows, COMPANY)
         loneliness = 1 - cosines.mean(1)
-        return self._are_astray(unit, loneliness) & (loneliness > self.allowed[neighbours[:, 0]])
+        return self._are_astray(self._to_labels(unit), loneliness) & (loneliness > self.allowed[neighbours[:, 0]])
 
 
 def _closer(z: Tensor, company: Tensor, others: Tensor) -> Tensor:
