@@ -14,6 +14,7 @@ from ssr2_vlc.features.retrieval import Vocabulary, lexicon
 from ssr2_vlc.outputs import Outcome
 from ssr2_vlc.outputs.naming import plain
 
+FINALISTS = 6  # candidates for each class's name that are embedded exactly
 SHOWN = 6  # photos of a class from which it is named
 
 
@@ -38,7 +39,7 @@ def _vocabulary(run: Run, encoders: JoinedEncoders, x: Tensor, rows: Tensor, clu
     queries = encoders.queries(run.pool, x, rows)
     classes, members = clusters[rows].unique(return_inverse=True)
     means = F.normalize(class_means(queries, members, len(classes))[0], dim=1)
-    prompts = encoders.retriever.shortlist(list(by_prompt), means, 2, most=min(2880, 960 + 32 * len(classes)))
+    prompts = encoders.retriever.finalists(list(by_prompt), means, FINALISTS, most=min(2880, 640 + 32 * len(classes)))
     return Vocabulary([by_prompt[prompt] for prompt in prompts], encoders.retriever.keys(prompts).cpu(), queries, rows)
 
 

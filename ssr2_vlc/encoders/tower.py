@@ -88,15 +88,23 @@ class Block(nn.Module):
             return self.norm2(h + self._mlp(h))
         return self._add(x, self._mlp(self.norm2(x)), 1)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
-        """x: (n, T, d). mask: (n, T), false on padding. -> (n, T, d)"""
+    def before_attention(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values (n, H, T, d/H) of the tokens x (n, T, d)."""
         h = x if self.post_norm else self.norm1(x)
         h = h.to(torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else next(self.q.parameters()).dtype)
         q, k, v = (self._by_head(layer(h)) for layer in (self.q, self.k, self.v))
         if self.rotary:
             q, k = self.rotary(q), self.rotary(k)
-        attended = F.scaled_dot_product_attention(q, k, v, None if mask is None else mask[:, None, None], is_causal=causal)
+        return q, k, v
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         return self._feed_forward(self._add(x, self.out(attended.transpose(1, 2).flatten(2)), 0))
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+        """x: (n, T, d). mask: (n, T), false on padding. -> (n, T, d)"""
+        q, k, v = self.before_attention(x)
+        attended = F.scaled_dot_product_attention(q, k, v, None if mask is None else mask[:, None, None], is_causal=causal)
+        return self.after_attention(x, attended)
 
     def has_plain_layers(self) -> bool:
         """Whether `one_query` is exact. It calls no layer on all the tokens, which a wrapper or a hook may need to see."""
@@ -218,7 +226,7 @@ class Tail(nn.Module):
         self.width, self.dim = self.projection.shape
         self.register_buffer("offset", torch.zeros(self.dim))
 
-    def _project(self, x: Tensor) -> Tensor:
+    def project(self, x: Tensor) -> Tensor:
         return self.norm(x) @ self.projection - self.offset
 
     def _computable(self, x: Tensor) -> Tensor:
@@ -249,7 +257,7 @@ class Tail(nn.Module):
         """Trunk tokens (n, T, d), padded past `lengths` (n,) -> embeddings (n, dim), not normalised."""
         dtype = self.projection.dtype
         if self.block is None:
-            return self._project(x[:, 0].to(dtype))
+            return self.project(x[:, 0].to(dtype))
 
         mask = None
         if lengths is None:
@@ -258,25 +266,25 @@ class Tail(nn.Module):
             mask = torch.arange(x.shape[1], device=x.device) < lengths[:, None]
         x = self._below_last(x, mask)
         if self.read == "head":
-            return self._project(self.block(self._computable(x)))
+            return self.project(self.block(self._computable(x)))
         if self.read == "mean":
             h = self.block(x.to(dtype), mask)
             if mask is not None:
                 h = h * mask[..., None]
-            return self._project(h[:, self.skip :].sum(1) / (lengths[:, None] - self.skip))
-        return self._project(self._one_token(x, 0 if self.read == "first" else lengths - 1, mask))
+            return self.project(h[:, self.skip :].sum(1) / (lengths[:, None] - self.skip))
+        return self.project(self._one_token(x, 0 if self.read == "first" else lengths - 1, mask))
 
     def all_tokens(self, x: Tensor) -> Tensor:
         """An image's trunk tokens (n, T, d) -> the tower's output tokens (n, T or T + 1, dim), its embedding first."""
         x = self._below_last(x).to(self.projection.dtype)
         if self.block is None:
-            return self._project(x)
+            return self.project(x)
         if self.read == "head":  # the tokens that the head pools never meet the projection
-            return torch.cat([self._project(self.block(x))[:, None].to(x.dtype), x], 1)
+            return torch.cat([self.project(self.block(x))[:, None].to(x.dtype), x], 1)
         tokens = self.block(x)
         if self.read == "mean":
             tokens = torch.cat([tokens[:, self.skip :].mean(1, keepdim=True), tokens], 1)
-        return self._project(tokens)
+        return self.project(tokens)
 
     def frozen_patches(self, x: Tensor) -> Tensor | None:
         """Those of `all_tokens` after the first, if no trained layer makes them: a head's inputs, or what x carries."""

@@ -2,13 +2,13 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssr2_vlc import encoders, system
+from ssr2_vlc import encoders, rta, system
 from ssr2_vlc.cluster import sample
 from ssr2_vlc.encoders.tower import DTYPES, Tower, fingerprint
 from ssr2_vlc.images import Images
@@ -19,6 +19,7 @@ from .cache import CachedImages, Store, digest
 from .text import TextTrunk
 
 TOKENIZING = 2  # part of the cache's keys: raise it whenever a text's tokens change
+FEW = 200  # slow entries, which are not worth sketching
 STEADY = 16  # slow entries are embedded this many at a time, so that an entry's rounding does not depend on the others
 
 
@@ -66,7 +67,7 @@ class Retriever:
         """Unit embeddings (len(entries), d) of a lexicon, on the device."""
         store = Store(self.features.cache_dir, "lexicon", *self.text_key, TOKENIZING)
         if self.text_trunk.slow:
-            return self._keys_one_by_one(entries, store)
+            return self._keys_one_by_one(entries, store, lambda ids: self.text.tail(self.text.trunk(ids)))
         keys = torch.empty(len(entries), self.text.tail.dim)
         for start, part in zip(range(0, len(entries), 2**17), keys.split(2**17), strict=True):
             block = list(entries[start : start + len(part)])
@@ -75,14 +76,14 @@ class Retriever:
         return keys.to(self.features.device)
 
     @torch.no_grad()
-    def _keys_one_by_one(self, entries: Sequence[str], store: Store) -> Tensor:
+    def _keys_one_by_one(self, entries: Sequence[str], store: Store, embed: Callable[[Tensor], Tensor]) -> Tensor:
         """Each entry is cached on its own, so that other shortlists and other datasets find it."""
         keys = torch.empty(len(entries), self.text.tail.dim)
         absent = [i for i, entry in enumerate(entries) if not store.read(digest(entry), keys[i])]
         for start in progress(range(0, len(absent), STEADY), "embedding the lexicon"):
             rows = absent[start : start + STEADY]
             ids = self.text_trunk.tokenize([entries[i] for i in rows + rows[:1] * (STEADY - len(rows))])
-            embedded = F.normalize(self.text.tail(self.text.trunk(torch.tensor(ids))), dim=1)
+            embedded = F.normalize(embed(torch.tensor(ids)), dim=1)
             for row, key in zip(rows, embedded, strict=False):
                 store.write(digest(entries[row]), keys[row].copy_(key))
         return keys
@@ -102,6 +103,19 @@ class Retriever:
             f"shortlisted {len(found):,} of {len(entries):,} entries in {time.perf_counter() - started:.0f} s; a GPU searches all"
         )
         return found
+
+    def finalists(self, entries: list[str], queries: Tensor, k: int, most: int) -> list[str]:
+        """Where embedding is slow, about k entries for each of a few queries: the nearest by a search among `most` sketches."""
+        from ssr2_vlc.encoders.sketch import Sketch
+
+        if not self.text_trunk.slow or self.text_trunk.is_whole or len(entries) <= FEW + k * len(queries):
+            return self.shortlist(entries, queries, k, most)
+        store, sketch = Store(self.features.cache_dir, "lexicon", *self.text_key, TOKENIZING, "sketches"), Sketch(self.text)
+        embed = functools.partial(self._keys_one_by_one, store=store, embed=sketch)
+        if len(entries) > most:
+            entries = [entries[i] for i in sample(len(entries), shortlist.CANDIDATES).tolist()]
+            entries = shortlist.search(entries, queries, 2, embed, shortlist.bags_of_tokens(entries, self.text), most)
+        return [entries[i] for i in rta.nearest(queries, embed(entries), k).unique().tolist()]
 
     @functools.cached_property
     def _class_names(self) -> Tensor:

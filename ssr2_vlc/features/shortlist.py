@@ -7,6 +7,7 @@ kernel costs next to nothing: it compares the entries' bags of token embeddings,
 The result depends on the queries and the lexicon alone, never on what the cache already holds.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -28,10 +29,12 @@ def bags_of_tokens(entries: Sequence[str], tower: Tower) -> Tensor:
     """Unit rows (m, d): the centred sum of each entry's token embeddings, with rare tokens weighing most."""
     assert tower.tokenize
     table = next(layer for layer in tower.trunk.modules() if isinstance(layer, nn.Embedding)).weight
-    ids = torch.tensor(tower.tokenize(list(entries)))
-    counts = torch.bincount(ids.flatten(), minlength=len(table))
+    tokens = tower.tokenize(list(entries))
+    ids = torch.tensor(list(itertools.chain.from_iterable(tokens)))
+    starts = torch.tensor([0, *itertools.accumulate(map(len, tokens[:-1]))])
+    counts = torch.bincount(ids, minlength=len(table))
     rarity = (len(entries) / counts.clamp(min=1)).log().clamp(min=0)  # 0 for padding
-    bags = F.embedding_bag(ids, table, mode="sum", per_sample_weights=rarity[ids])
+    bags = F.embedding_bag(ids, table, starts, mode="sum", per_sample_weights=rarity[ids])
     return F.normalize(bags - bags.mean(0), dim=1)
 
 

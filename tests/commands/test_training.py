@@ -70,8 +70,8 @@ def test_only_the_last_blocks_projections_and_classifiers_move(train, weights):
 
 
 def test_scaling_a_tower_s_output_leaves_the_loss_alone(train, monkeypatch):
-    before, project = train.loop("ssr2", "--batch-size", 48, "--epochs", 1), Tail._project
-    monkeypatch.setattr(Tail, "_project", lambda self, x: 1000 * project(self, x))
+    before, project = train.loop("ssr2", "--batch-size", 48, "--epochs", 1), Tail.project
+    monkeypatch.setattr(Tail, "project", lambda self, x: 1000 * project(self, x))
     assert train.loop("ssr2", "--epochs", 1, "--batch-size", 48).log[0]["loss"] == pytest.approx(before.log[0]["loss"], rel=1e-4)
 
 
