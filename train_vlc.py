@@ -44,18 +44,19 @@ class Model(nn.Module):
         """Trunk tokens -> the image embedding h (n, d) and the image prototype v, unit rows (n, d)."""
         tail = self.tails["image"]
         assert isinstance(tail, Tail)
-        patches = tail.frozen_patches(tokens)
-        if patches is not None or not self.image.attention:  # then the block computes its class token alone
-            h = tail(tokens)
-            return h, self.image(h[:, None], frozen_tokens=patches)
+        needs_all = self.image.attention is not None and tail.frozen_patches(tokens) is None
+        compute = functools.partial(self._from_all_tokens if needs_all else self._from_class_token, tail)
         if not tokens.is_cpu:
-            return self._from_all_tokens(tail, tokens)
-        # A few images at a time stay in a CPU's caches. In float32 their activations would fill 7 GB, and are computed again.
-        compute = functools.partial(self._from_all_tokens, tail)
-        if torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
+            return compute(tokens)
+        # A few images at a time stay in a CPU's caches. In float32 all tokens' activations would fill 7 GB: they are recomputed.
+        if needs_all and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
             compute = functools.partial(checkpoint, compute, use_reentrant=False)
-        hs, vs = zip(*map(compute, tokens.split(8)), strict=True)
+        hs, vs = zip(*map(compute, tokens.split(8 if needs_all else 128)), strict=True)
         return torch.cat(hs), torch.cat(vs)
+
+    def _from_class_token(self, tail: Tail, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        h = tail(tokens)
+        return h, self.image(h[:, None], frozen_tokens=tail.frozen_patches(tokens))
 
     def _from_all_tokens(self, tail: Tail, tokens: Tensor) -> tuple[Tensor, Tensor]:
         outputs = tail.all_tokens(tokens)
@@ -64,7 +65,9 @@ class Model(nn.Module):
 
 def text_prototypes(s: Settings, model: Model, searcher: Tail, batch: training.Batch, h: Tensor, keys: Tensor) -> Tensor:
     """t (2B, d), from each view's nearest words among `keys`. `searcher` finds them, or else a retriever's queries."""
-    queries = F.normalize(searcher(batch.tokens), dim=1) if batch.queries is None else batch.queries
+    queries = batch.queries
+    if queries is None:
+        queries = F.normalize(torch.cat([searcher(part) for part in batch.tokens.split(128)]), dim=1)
     queries = training.gather(queries, len(h))
     words = rta.nearest(queries, keys, s.num_words)  # (2B, k)
     if s.text_swap:
