@@ -24,7 +24,7 @@ def blobs(n: int, k: int, dim: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def discovering(n: int, k: int, peak: Callable[[], float]) -> dict[str, float]:
-    """All of discover.py's clustering, on rows as wide as its default encoders', with K not given."""
+    """All of discover.py's clustering, on rows that join two encoders' embeddings, with K not given."""
     z, labels, _ = blobs(n, k, sum(WIDTHS))
     data_mb, start = peak(), time.perf_counter()
     found = discovery.fit(z, labels, None, widths=WIDTHS).n_classes.k

@@ -17,6 +17,7 @@ from ssr2_vlc.system import warn
 
 # The flags that the others' defaults follow.
 _DEFINING = ("method", "preset", "recipe", "dataset", "data_root", "labelled", "unlabelled", "seed")
+_FIRST_BEST = "google/siglip2-base-patch16-224,facebook/dinov2-small@168"  # format 1's --encoders best
 
 
 def record(stored: dict[str, Any]) -> dict[str, Any]:
@@ -28,6 +29,8 @@ def record(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["format"] > 1:
         return stored
     settings = {"preprocessing": "standard", "clustering": "kmeans", "gelu": "assumed"} | stored["settings"]
+    if settings.get("encoders") == "best":
+        settings["encoders"] = _FIRST_BEST
     used_kmeans = settings.pop("clustering") == "kmeans" and settings.get("recipe") == "adaptive"
     changes = {name: value for name, value in stored["changes"].items() if name != "clustering"}
     missing = {"name": "", "code": "unrecorded", "used_kmeans": used_kmeans}
@@ -49,6 +52,8 @@ def as_begun(settings: Settings, config: Mapping[str, Any]) -> Settings:
     chosen = {*settings.given, *config["changes"], *_DEFINING}
     if before["gelu"] == "assumed" and settings.gelu != "exact":  # the quick one was assumed
         chosen.discard("gelu")
+    if (before.get("encoders"), settings.encoders) == (_FIRST_BEST, "best") and "encoders" not in config["changes"]:
+        chosen.discard("encoders")
     return replace(settings, **{name: value for name, value in before.items() if name not in chosen})
 
 

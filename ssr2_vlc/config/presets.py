@@ -71,7 +71,7 @@ _SMALL |= {"tags": "wordnet", "attributes": "wordnet", "num_tags": 3, "num_attri
 _CLIP = {"image_encoder": "ViT-B/16", "text_encoder": "ViT-B/16", "views": 1, "typos": 1}
 _SIGLIP = {"image_encoder": _SIGLIP_2, "text_encoder": _SIGLIP_2, "views": 1, "typos": 1}
 # discover.py's --encoders, as NAME@PIXELS where the size is not the model's own
-ENCODERS = {"best": f"{_SIGLIP_2},facebook/dinov2-small@168", "fast": "facebook/dinov2-small@168"}
+ENCODERS = {"best": f"{_SIGLIP_2},facebook/dinov2-base@168", "fast": "facebook/dinov2-small@168"}
 
 
 def usual_recipe(method: str, dataset: str, preset: str) -> str:

@@ -221,3 +221,12 @@ def test_the_clusters_are_written_before_they_are_named(train, home, tmp_path):
     assert {row["name"] for row in draft} == {"class0", "class1", "class2", "cluster 3", "cluster 4"}
     named = train.discover(*home, out=tmp_path / "run").predictions
     assert [row["cluster"] for row in named] == [row["cluster"] for row in draft] and "cluster" not in named[-1]["name"]
+
+
+def test_a_subject_at_one_end_of_a_wide_photo_is_seen(train, home, weights):
+    for file in [*home[0].rglob("*.png"), *home[1].rglob("*.png")]:
+        canvas = Image.new("RGB", (144, 40), "grey")
+        canvas.paste(Image.open(file))
+        canvas.save(file)
+    finished = train.discover(*home, "--encoders", f"{weights / 'dinov2'}@28", "--retriever", "", "--vocabulary", "")
+    assert finished.results["k"] == len(groups(finished)) == 5

@@ -15,8 +15,8 @@ import discover
 import predict
 import train_ssr2
 import train_vlc
+from ssr2_vlc import config, runs, upgrade
 from ssr2_vlc import eval as tables
-from ssr2_vlc import runs
 
 # With "small", a DINOv2, a BERT and a ResNet stand for the CLIPs, and the recipe is the adaptive one.
 CASES = {
@@ -205,3 +205,12 @@ def test_a_round_after_the_first_release_s_run_takes_its_classes_and_none_of_its
     second = Finished(Path(f"{earlier}-2"))
     assert second.results["settings"]["preprocessing"] == "own" and "outlier" in second.predictions[0]
     assert second.results["names"] == Finished(earlier).results["names"] and second.results["since"]["moved_photos"] == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--encoders", "best"]])
+def test_a_released_run_keeps_the_encoders_that_were_best_then(flags, releases):
+    stored = json.loads((releases("effd5d1").folder / "discover/config.json").read_text())
+    stored["settings"]["encoders"] = "best"
+    del stored["changes"]["encoders"]
+    kept = upgrade.as_begun(config.parse("discover", ["--dataset", "flowers", *flags]), upgrade.record(stored))
+    assert (kept.encoders, kept.preprocessing) == ("google/siglip2-base-patch16-224,facebook/dinov2-small@168", "own")
