@@ -76,6 +76,7 @@ def features_for(setup: Setup, case: str) -> Features:
         "text_encoder": weights,
         "gelu": "quick",
         "jitter": 0.0,
+        "residual": "off",  # as in the plain step
     }
     return Features(
         restore(flags | {"device": setup.device, "precision": setup.precision, "cache_dir": str(setup.folder / "cache")})

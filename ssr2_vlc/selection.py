@@ -34,10 +34,12 @@ def validate(v: Tensor, labels: Tensor, held: Tensor | None, n_old: int, seed: i
     return {"k": k, "validation": accuracy, "standard_error": math.sqrt(accuracy * (100 - accuracy) / n)}
 
 
-def best_epoch(settings: Settings, log: list[dict[str, Any]]) -> dict[str, Any]:
+def best_epoch(settings: Settings, log: list[dict[str, Any]], holds_out: bool = False) -> dict[str, Any]:
     """The log's line for the first epoch with the best validation accuracy. Epoch 0 has a start of one standard error."""
     if settings.method == "gcd" and settings.recipe == "paper":  # GCD reports its last
         return log[-1]
+    if holds_out and settings.recipe == "paper":  # a few held-out images are all right long before training is done
+        log = log[::-1]
     return max(log, key=lambda record: record["validation"] + record["standard_error"] * (record["epoch"] == 0))
 
 
@@ -70,7 +72,7 @@ class Selection:
     def keep_if_best(self) -> None:
         """After an epoch has been recorded."""
         log = self.run.folder.log
-        if best_epoch(self.settings, log) is log[-1]:
+        if best_epoch(self.settings, log, self.held is not None) is log[-1]:
             self.best.load_state_dict(self.model.state_dict())
 
     @torch.no_grad()
@@ -120,7 +122,7 @@ class Selection:
         settings, run, words = self.settings, self.run, self.words
         embeddings = self.tokens.map(self._embeddings)
         v = embeddings.map(lambda z: z["image"])
-        chosen = best_epoch(settings, run.folder.log)
+        chosen = best_epoch(settings, run.folder.log, self.held is not None)
         estimate = chosen["k"]
         if settings.recipe == "adaptive" and settings.k_rule != "accuracy":
             estimate = adaptive.discover(settings, v.pool, run.pool, None, len(run.known_classes)).n_classes.k

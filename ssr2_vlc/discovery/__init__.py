@@ -127,7 +127,9 @@ def _fits(unit: Tensor, fitted: Tensor) -> Tensor:
 
 
 def _answers(placed: Placed, weights: Tensor, outliers: Tensor) -> Answers:
-    return Answers(placed.clusters, placed.second, (placed.evidence @ weights).sigmoid(), outliers, torch.arange(len(outliers)))
+    confidence = (placed.evidence @ weights).sigmoid()
+    confidence[outliers] = confidence[outliers].clamp(max=STRAY)
+    return Answers(placed.clusters, placed.second, confidence, outliers, torch.arange(len(outliers)))
 
 
 def _renumbered(answers: Answers, numbers: Tensor) -> Answers:
@@ -287,7 +289,6 @@ def _fit(
     for rows, part in parts:
         for whole, values in zip(answers, part, strict=True):
             whole[rows] = values
-    answers.confidence[outliers] = answers.confidence[outliers].clamp(max=STRAY)
     return Fit(model, _following(answers, stand_ins), count, weights)
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from ssr2_vlc.cluster import SAMPLE, class_means, sample
 
 DIMENSIONS = 256  # principal components that are kept
-CENTRING = 0.7  # the share of the mean that is taken away. All of it would scatter a class that holds most of the rows
+OFFSET = 0.3  # the share of the mean that is left in the rows. Without it, a class that holds most of them would scatter
 WIDE = 1200  # rows of more numbers are reduced even if they are few
 EXACT = 6000  # rows up to which neighbours are sought among all
 PROBES = 8
@@ -139,7 +139,9 @@ def principal(unit: Tensor) -> Projection:
         matrix = torch.linalg.svd(rows - mean, full_matrices=False).Vh[:DIMENSIONS].T.contiguous()
     else:
         matrix = torch.linalg.eigh(((rows - mean).T @ (rows - mean)).double()).eigenvectors[:, -DIMENSIONS:].float()
-    return Projection(CENTRING * mean, matrix)
+    spread = rows.var(0, correction=0).sum().sqrt()
+    left = (spread / mean.norm().clamp(min=1e-12)).clamp(max=OFFSET)  # no longer than the spread, which it would drown
+    return Projection((1 - left) * mean, matrix)
 
 
 def _scatter(residuals: Tensor) -> Tensor:

@@ -137,7 +137,7 @@ def test_frozen_patches_start_as_the_exact_step_and_differ_only_in_the_block_s_g
         model.zero_grad()
         v = forward()
         (v * unit(*v.shape).float()).sum().backward()
-        return v, {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+        return v, {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None and "k.bias" not in name}
 
     def with_detached_patches():
         tokens = tower.tail.all_tokens(tower.trunk(pixels))

@@ -48,7 +48,8 @@ def test_a_subset_that_cannot_be_made_is_refused(flags, cure, tmp_path):
 def test_the_scoring_command(weights, tmp_path, capsys):
     for seed in (0, 1):
         paint_classes(tmp_path / f"sets/{seed}/train", 6, 10, seed)
-    flags = tmp_path / "sets", "--encoders", weights / "siglip", "--device", "cpu", "--cache-dir", tmp_path / "cache"
+    encoders = f"{weights / 'siglip'},{weights / 'dinov2'}@28"
+    flags = tmp_path / "sets", "--encoders", encoders, "--device", "cpu", "--cache-dir", tmp_path / "cache"
     score_discovery.main([*map(str, flags), "--conditions", *shapes.SHAPES, "messy", *score_discovery.TRIALS])
     means = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| mean")]
     assert len(means) == 14 and float(means[0][1]) > 90

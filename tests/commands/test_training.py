@@ -40,22 +40,13 @@ def test_train_then_eval_on_six_separable_classes(script, small, train, capsys):
     result = finished.results
     assert (result["k"], result["k_source"], result["n_labelled"], result["n_unlabelled"]) == (6, "estimated", 12, 36)
     assert result["all"] >= 95 and result["baseline"]["all"] >= 95 and sum(result["trust"].values()) == pytest.approx(1)
-    assert list(finished.predictions[0]) == [
-        "path",
-        "cluster",
-        "name",
-        "known",
-        "confidence",
-        "outlier",
-        "second",
-        "duplicate_of",
-    ]
+    assert ",".join(finished.predictions[0]) == "path,cluster,name,known,confidence,outlier,second,duplicate_of,true_class"
     assert len(finished.predictions) == 36
     assert all((row["known"] == "true") == (f"/{row['name']}/" in row["path"]) for row in finished.predictions)
     capsys.readouterr()
     tables.main([str(finished.folder), "--format", "csv", "--columns", "all"])
     out, err = capsys.readouterr()
-    assert out.splitlines()[1].endswith(f",36,{result['all']:.1f}") and "unlabelled images of the training pool" in err
+    assert out.splitlines()[1].endswith(f",36,{result['all']:.10g},") and "unlabelled images of the training pool" in err
 
 
 def test_only_the_last_blocks_projections_and_classifiers_move(train, weights):
@@ -97,7 +88,8 @@ def test_hidden_labels_and_the_true_k_change_nothing_but_the_score(script, recip
 
     monkeypatch.setattr(data, "load_split", shuffled)
     blind = train(script, *flags)
-    assert blind.predictions == honest.predictions and blind.same_weights(honest)
+    ours, theirs = ([row | {"true_class": ""} for row in run.predictions] for run in (blind, honest))
+    assert ours == theirs and blind.same_weights(honest)
     assert blind.results["k_true"] == 9 and blind.results["all"] < honest.results["all"]
     assert blind.results.get("best_epoch") == honest.results.get("best_epoch")
 

@@ -241,7 +241,7 @@ def test_a_move_labels_its_photo_alone_and_the_label_comes_off_again(shown):
 
 def test_a_class_called_na_is_saved_as_a_class(shown):
     shown.on("class3/0.png", "m", "NA")
-    assert shown.said() == {"class3/0.png": "'NA"}
+    assert shown.said() == {"class3/0.png": "NA"} and "'NA" in shown.page.evaluate(SAVE)[1]
 
 
 def test_a_class_that_got_one_photo_is_held_by_anchors_that_stay_guesses(first, context):

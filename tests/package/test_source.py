@@ -16,15 +16,15 @@ from ssr2_vlc.config.presets import RULES
         ("losses.py", "compression = 2 * compression", "compression = 3 * compression", "cub adaptive photos"),
         ("losses.py", "# Rate reduction", "# Coding rates", ""),
         ("losses.py", "import math", "import math\nimport my_loss", "cub adaptive photos"),
-        ("eval.py", "100 * nmi", "nmi", "cub adaptive photos"),
-        ("eval.py", "hline", "midrule", ""),
+        ("eval.py", "100 * float(nmi)", "float(nmi)", "cub adaptive photos"),
+        ("eval.py", "midrule", "hline", ""),
         ("ssr2_vlc/config/settings.py", "    seed: int =", '    gamma: float = flag(1.0, "mine")\n    seed: int =', ""),
         ("ssr2_vlc/config/settings.py", "contrastive_weight or self", "contrastive_weight and self", "cub adaptive photos"),
         ("ssr2_vlc/discovery/space.py", "NEIGHBOURS = 6", "NEIGHBOURS = 7", "adaptive photos"),
         ("ssr2_vlc/photos/labels.py", '"breed", ', "", "photos"),
         ("ssr2_vlc/photos/exporting.py", "[:200]", "[:100]", ""),
         ("ssr2_vlc/outputs/report.py", "POINTS = 1200", "POINTS = 100", ""),
-        ("train_vlc.py", "tokens.split(8)", "tokens.split(4)", ""),
+        ("train_vlc.py", "tokens.split(8 ", "tokens.split(4 ", ""),
     ],
 )
 def test_the_code_s_hash_covers_what_can_change_a_run_s_numbers(file, old, new, splits, tmp_path, monkeypatch):
