@@ -130,7 +130,9 @@ def confidence_weights(drawn: list[Collection], shares: Tensor) -> Tensor:
         clusters = discovery.cluster(evidence, None, max(evidence.n_old, 1), torch.full_like(task.labels, -1), None)[0]
         inputs.append(F.pad(clusters.own_rows().evidence[task.loose], (0, 1), value=evidence.clarity))
         targets.append(task.are_right(clusters.members).float())
-    return minimised(logistic_loss(inputs, targets, shares), torch.zeros(4))
+    loss = logistic_loss(inputs, targets, shares)
+    # Where hardly a row is wrong, only the penalty keeps the weights finite.
+    return minimised(lambda weights: loss(weights) + 1e-4 * weights.square().sum(), torch.zeros(4))
 
 
 def main(argv: list[str] | None = None) -> None:

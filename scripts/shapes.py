@@ -18,6 +18,7 @@ from ssr2_vlc.images import Images, content_hash
 SHAPES = {
     "half": "half of the classes are old, and half of those classes' images are labelled",
     "three": "as half, with three labels a class",
+    "corrected": "as half, and half of the new classes have got one to three labels",
     "small-new": "as half, with the new classes cut down to a quarter",
     "small-old": "as half, with the old classes cut down to a quarter",
     "few-old": "as half, with 15% of the classes old",
@@ -74,6 +75,10 @@ def _counts(sizes: np.ndarray, shape: str, rng: np.random.Generator) -> tuple[np
         factors = rng.permutation(np.geomspace(1, 0.1, len(sizes)))
     kept = np.minimum(sizes, np.ceil(factors * sizes).astype(int).clip(min=2))
     labelled = np.minimum(3, kept - 1) if shape == "three" else kept // 2
+    if shape == "corrected":
+        is_corrected = ~is_old & (np.arange(len(sizes)) < 0.75 * len(sizes))
+        labelled[is_corrected] = np.minimum(rng.integers(1, 4, len(sizes)), kept - 1)[is_corrected]
+        is_old |= is_corrected
     return kept, labelled.clip(min=1) * is_old
 
 

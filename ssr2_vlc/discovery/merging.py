@@ -113,11 +113,10 @@ class Evidence:
     def _of_labels(self, clusters: Tensor, k: int, a: Tensor, b: Tensor) -> Measures:
         """Only `a` can be a known class."""
         n_labelled = (self.labels >= 0).sum().clamp(min=1)
-        around = class_means(self.labelled_around[:, None], clusters, k)[0][:, 0]
-        usually_around = self.labelled_around[self.labels >= 0].sum() / n_labelled
+        around, around_labels = (class_means(self.labelled_around[:, None], of, k)[0][:, 0] for of in (clusters, self.labels))
         return {
             # The rows of a known class have as many labelled neighbours as its labelled rows have.
-            "among_labels": (a < self.n_old) * ((around[b] + 0.03) / (usually_around + 0.03)).log(),
+            "among_labels": (a < self.n_old) * ((around[b] + 0.03) / (around_labels[a] + 0.03)).log(),
             "clarity": torch.tensor(self.clarity),
             "known_classes": torch.tensor(min(self.n_old or k / 2, 60)).log(),
             "few_labels": (n_labelled / max(self.n_old, 1)).rsqrt(),

@@ -52,7 +52,7 @@ def test_the_scoring_command(weights, tmp_path, capsys):
     flags = tmp_path / "sets", "--encoders", encoders, "--device", "cpu", "--cache-dir", tmp_path / "cache"
     score_discovery.main([*map(str, flags), "--conditions", *shapes.SHAPES, "messy", *score_discovery.TRIALS])
     means = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| mean")]
-    assert len(means) == 14 and float(means[0][1]) > 90
+    assert len(means) == 15 and float(means[0][1]) > 90
 
 
 def test_the_fitted_weights_count_distance_against_a_merge_and_agreement_for_confidence(weights, tmp_path, capsys, monkeypatch):

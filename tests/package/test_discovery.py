@@ -88,6 +88,16 @@ def test_classes_of_any_size_are_found(known, new, options, seed):
         assert (model.labels_[truth >= len(known)] < len(known)).sum() <= len(x) * 0.01 * ("noise" in options)
 
 
+def test_one_label_in_a_class_does_not_split_it():
+    x, truth = load_digits(return_X_y=True)
+    y = np.where((truth < 5) & (np.arange(len(x)) % 2 == 0), truth, -1)
+    before = Discovery().fit(x, y)
+    y[5:9] = truth[5:9]
+    after = Discovery().fit(x, y)
+    assert after.n_classes_ <= before.n_classes_ + 1
+    assert accuracy(after.labels_, truth, y) >= accuracy(before.labels_, truth, y)
+
+
 def test_a_rare_class_is_found_outside_the_sample():
     x, truth, y = gaussian([1500] * 10, [1500] * 10 + [10], noise=0.5, labels_each=50)
     model = Discovery().fit(x, y)
