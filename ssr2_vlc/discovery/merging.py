@@ -16,7 +16,7 @@ from ssr2_vlc.cluster import class_means
 
 from .space import Graph, components, nearest
 
-# The weight of each of `Evidence`'s measures in the log-odds, as scripts/fit_discovery.py finds them.
+# The weight of each of `Evidence`'s measures in the log-odds, from scripts/fit_discovery.py.
 WEIGHTS = {
     "distance": -1.06,
     "distance_by_own_width": -0.99,
