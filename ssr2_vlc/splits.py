@@ -69,9 +69,10 @@ def _images(file: Path, rows: list[_Row], dataset: str, root: Path) -> list[tupl
             whole = data.load_split(dataset, root, train=train)
             archived |= zip(whole.paths, whole.sources, strict=True)
 
+    find = tables.finder(root)
     found: dict[str, Source] = {}
     for row in rows:
-        path = row.path if archived else os.path.abspath(root / os.path.expanduser(row.path.replace("\\", "/")))
+        path = row.path if archived else find(row.path)
         if path in found:
             raise DataError(f"{file}, row {row.number}: {row.path} is listed twice; keep one row")
         if archived and path not in archived:

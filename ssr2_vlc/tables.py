@@ -1,8 +1,11 @@
 """Label, vocabulary, lexicon and caption files, as people write them and as spreadsheets save them."""
 
 import csv
+import functools
 import itertools
+import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -82,6 +85,34 @@ def heading(cell: str) -> str:
     words = " ".join(re.findall(r"[^\W_]+", cell.casefold()))
     words = re.sub(r"^(common|english) |(?<=\w) (name|label)s?$", "", words)
     return _SINGULAR.get(words, words.removesuffix("s"))
+
+
+def finder(folder: Path) -> Callable[[str], str]:
+    """From a written path to the file, though its slashes, accents or letter case be another system's."""
+
+    @functools.cache
+    def listing(parent: str) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for name in os.listdir(parent) if os.path.isdir(parent) else ():
+            names[clean(name).casefold()].append(name)
+        return names
+
+    def resolve(path: str) -> str:
+        if os.path.lexists(path) or os.path.dirname(path) == path:
+            return path
+        parent, name = resolve(os.path.dirname(path)), os.path.basename(path)
+        alike = listing(parent).get(clean(name).casefold(), [])
+        matches = [other for other in alike if clean(other) == clean(name)] or alike
+        return os.path.join(parent, matches[0] if len(matches) == 1 else name)
+
+    def find(written: str) -> str:
+        as_written = os.path.abspath(folder / os.path.expanduser(written))
+        if os.path.lexists(as_written):
+            return as_written
+        found = resolve(os.path.abspath(folder / os.path.expanduser(written.replace("\\", "/"))))
+        return found if os.path.lexists(found) else as_written
+
+    return find
 
 
 def _below_header(rows: Iterator[Row], headings: Sequence[str]) -> tuple[list[str], Iterator[Row]]:

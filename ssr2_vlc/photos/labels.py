@@ -1,6 +1,5 @@
 """A table of paths and labels, as people write it and as spreadsheets save it."""
 
-import functools
 import os
 import re
 from collections import Counter, defaultdict
@@ -13,7 +12,7 @@ from ssr2_vlc.data import IMAGE_SUFFIXES, DataError, suffix
 from ssr2_vlc.images import UNREAD_SUFFIXES
 from ssr2_vlc.rta import clean
 from ssr2_vlc.system import say
-from ssr2_vlc.tables import LOOKED_AT, Row, heading, read_table
+from ssr2_vlc.tables import LOOKED_AT, Row, finder, heading, read_table
 
 Key = TypeVar("Key")
 
@@ -36,17 +35,13 @@ def _cell(cells: list[str], column: int) -> str:
     return cells[column] if column < len(cells) else ""
 
 
-def _key(name: str) -> str:
-    return clean(name).casefold()
-
-
 def _is_utf8(text: str) -> bool:
     return not re.search("[\udc80-\udcff]", text)
 
 
 def one_spelling(labels: dict[Key, str]) -> dict[Key, str]:
     """Labels that differ only in letter case, or as 1 and 1.0 do, are one class, under its commonest spelling."""
-    keys = {label: re.sub(r"^(-?\d+)\.0+$", r"\1", _key(label)) for label in set(labels.values())}
+    keys = {label: re.sub(r"^(-?\d+)\.0+$", r"\1", clean(label).casefold()) for label in set(labels.values())}
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for label in sorted(labels.values()):
         spellings[keys[label]][label] += 1
@@ -66,39 +61,10 @@ def _without_placeholders(file: Path, labels: dict[int, str]) -> dict[int, str]:
     return {number: label[1:] if label[0] == "'" and label[1:] in NO_LABEL else label for number, label in kept.items()}
 
 
-def _finder(folder: Path) -> Callable[[str], str]:
-    """From a written path to the file, though its slashes, accents or letter case be another system's."""
-
-    @functools.cache
-    def listing(parent: str) -> dict[str, list[str]]:
-        names = defaultdict(list)
-        for name in os.listdir(parent) if os.path.isdir(parent) else ():
-            names[_key(name)].append(name)
-        return names
-
-    def resolve(path: str) -> str:
-        if os.path.lexists(path) or os.path.dirname(path) == path:
-            return path
-        parent, name = resolve(os.path.dirname(path)), os.path.basename(path)
-        alike = listing(parent).get(_key(name), [])
-        matches = [other for other in alike if clean(other) == clean(name)] or alike
-        return os.path.join(parent, matches[0] if len(matches) == 1 else name)
-
-    def find(cell: str) -> str:
-        written = files.unescape(cell)
-        as_written = os.path.abspath(folder / os.path.expanduser(written))
-        if os.path.lexists(as_written):
-            return as_written
-        found = resolve(os.path.abspath(folder / os.path.expanduser(written.replace("\\", "/"))))
-        return found if os.path.lexists(found) else as_written
-
-    return find
-
-
 def _path_column(rows: list[Row], find: Callable[[str], str]) -> int:
     """Of the columns that name photos, the one whose files exist."""
     columns = [i for i, cell in enumerate(rows[0][1]) if _is_photo(cell)]
-    return max(columns, key=lambda i: sum(os.path.isfile(find(_cell(cells, i))) for _, cells in rows[:LOOKED_AT]))
+    return max(columns, key=lambda i: sum(os.path.isfile(find(files.unescape(_cell(cells, i)))) for _, cells in rows[:LOOKED_AT]))
 
 
 def _label_column(file: Path, header: list[str], rows: list[Row], path_column: int) -> int:
@@ -135,7 +101,7 @@ def read_rows(file: Path) -> list[tuple[int, str, str]]:
         if header and any(cells[len(header) :]):
             raise DataError(f"{file}, row {number}: more cells than the header has; quote cells that hold commas")
 
-    find = _finder(file.parent)
+    find = finder(file.parent)
     path_column = _path_column(rows, find)
     label_column = _label_column(file, header, rows, path_column)
     paths, labels = {}, {}
@@ -143,7 +109,7 @@ def read_rows(file: Path) -> list[tuple[int, str, str]]:
         written, label = _cell(cells, path_column), _cell(cells, label_column)
         if not (written and label):
             continue
-        path = find(written)
+        path = find(files.unescape(written))
         if re.search(r"[\r\n]", label) and any(map(_is_photo, re.split(r"[\t;|,\r\n]", label))):
             raise DataError(f"{file}, row {number}: the label runs on into the next rows; close its quote")
         if not (_is_utf8(written) or os.path.lexists(path)) or not (_is_utf8(label) or "cluster" in header):

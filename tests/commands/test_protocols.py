@@ -90,6 +90,14 @@ def test_a_split_as_a_spreadsheet_saves_it_is_the_same_split(colours, tmp_path):
     assert (saved.labels == clean.labels).all() and (saved.labels >= 0).sum() == 8
 
 
+def test_a_split_finds_files_whose_accents_a_mac_wrote_apart(tmp_path):
+    files = [tmp_path / "caf\u00e9.jpg", tmp_path / "owl.jpg"]
+    for file in files:
+        file.touch()
+    (tmp_path / "split.csv").write_text("path,class,labelled\ncafe\u0301.jpg,fox,1\nowl.jpg,owl,0\n", encoding="utf-8")
+    assert splits.load(tmp_path / "split.csv", "folder", tmp_path, True).paths == list(map(str, files))
+
+
 @pytest.mark.parametrize(
     ("text", "cure"),
     [
