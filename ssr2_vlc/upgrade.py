@@ -43,6 +43,8 @@ def tensors(stored: dict[str, Tensor], facts: Mapping[str, Any]) -> dict[str, Te
     """A .safetensors file. The first curves numbered an image's neighbours among the followed images, and not in the pool."""
     if facts["format"] == 1 and "rows" in stored and not facts.get("neighbours_are_pool_rows"):
         return stored | {modality: stored["rows"][stored[modality].long()] for modality in stored.keys() & {"image", "text"}}
+    if facts["format"] == 1 and "discovery.limits" in stored:  # an outlier kept its confidence
+        return stored | {"discovery.limits": F.pad(stored["discovery.limits"], (0, 1), value=1)}
     return stored
 
 

@@ -71,7 +71,7 @@ class Model(NamedTuple):
     evidence_weights: Tensor
     own_answers: Answers  # of the fitted rows
     usual_fit: Tensor  # (k,)
-    limits: Tensor  # (2,): the worst fit that is not flagged, and the width of a class
+    limits: Tensor  # (3,): the worst fit that is not flagged, the width of a class, and the most confidence of an outlier
 
     def tensors(self) -> dict[str, Tensor]:
         """For a checkpoint."""
@@ -103,7 +103,7 @@ class Model(NamedTuple):
         fits = _fits(unit, self.surroundings.rows) - self.usual_fit[placed.clusters]
         outliers = self.surroundings.outliers(unit) | (fits < self.limits[0])
         outliers |= strays.strangers(self.whitened(unit), placed.clusters, is_distinct, self.clusters.rows, self.clusters.members)
-        answers = _answers(placed, self.evidence_weights, outliers)
+        answers = _answers(placed, self.evidence_weights, outliers, float(self.limits[2]))
 
         # A row that was fitted gets the answer that it got then.
         closest = space.nearest(unit, self.surroundings.rows, 1)[1][:, 0]
@@ -126,9 +126,9 @@ def _fits(unit: Tensor, fitted: Tensor) -> Tensor:
     return space.nearest(unit, fitted, 2, skip_self=unit is fitted and len(unit) > 1)[0].mean(1)
 
 
-def _answers(placed: Placed, weights: Tensor, outliers: Tensor) -> Answers:
+def _answers(placed: Placed, weights: Tensor, outliers: Tensor, most_for_outliers: float = STRAY) -> Answers:
     confidence = (placed.evidence @ weights).sigmoid()
-    confidence[outliers] = confidence[outliers].clamp(max=STRAY)
+    confidence[outliers] = confidence[outliers].clamp(max=most_for_outliers)
     return Answers(placed.clusters, placed.second, confidence, outliers, torch.arange(len(outliers)))
 
 
@@ -272,7 +272,7 @@ def _fit(
 
     fits = _fits(surroundings.rows, surroundings.rows)
     usual_fit = 0.5 * class_means(fits[:, None], clusters.members, count.k)[0][:, 0]
-    limits = torch.stack([(fits - usual_fit[clusters.members]).quantile(UNSEEN), torch.tensor(width)])
+    limits = torch.tensor([float((fits - usual_fit[clusters.members]).quantile(UNSEEN)), width, STRAY])
     placed = clusters.own_rows()
     calibrated = evidence_weights(evidence.clarity)
     own = _answers(placed, calibrated, torch.zeros(len(fitted), dtype=torch.bool))

@@ -171,7 +171,11 @@ def test_a_run_that_began_with_another_clustering_goes_on_with_today_s(commit, c
     told = capsys.readouterr().err
     assert "going on after epoch 1" in told and ("--clustering kmeans, which is gone" in told) == used_kmeans
     assert ours.log[:-1] == theirs.log[:-1] and ours.results["k"] == theirs.results["k"]
-    assert ours.results["all"] >= theirs.results["all"] - 3 and "outlier" in ours.predictions[0]
+    assert "outlier" in ours.predictions[0]
+    named_rightly = [sum(f"/{row['name']}/" in row["path"] for row in run.predictions) for run in (ours, theirs)]
+    assert named_rightly[0] >= named_rightly[1] > 0
+    if ours.results["k"] > ours.results["n_old"]:  # or else All only tells which known classes the new ones fell into
+        assert ours.results["all"] >= theirs.results["all"] - 3
 
 
 def test_the_first_release_s_run_keeps_the_colours_that_it_was_trained_with(releases, weights, tmp_path):
