@@ -48,8 +48,8 @@ class Model(nn.Module):
         compute = functools.partial(self._from_all_tokens if needs_all else self._from_class_token, tail)
         if not tokens.is_cpu:
             return compute(tokens)
-        # A few images at a time stay in a CPU's caches. In float32 the patches would keep up to 7 GB: they are recomputed.
-        if self.image.attention and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
+        # A few images at a time stay in a CPU's caches. In float32 all tokens' activations would fill 7 GB: they are recomputed.
+        if needs_all and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
             compute = functools.partial(checkpoint, compute, use_reentrant=False)
         hs, vs = zip(*map(compute, tokens.split(8 if needs_all else 128)), strict=True)
         return torch.cat(hs), torch.cat(vs)
