@@ -74,6 +74,7 @@ class Evidence:
         self.n_old = int(labels.max()) + 1
         # Whitening draws labelled rows together, so whatever compares them with the others is measured before it.
         self.labelled_around = (labels[neighbours] >= 0).float().mean(1)
+        self.around_labels = class_means(self.labelled_around[:, None], labels, self.n_old)[0][:, 0]  # (n_old,)
         loneliness = torch.stack([1 - (unit * unit[column]).sum(1) for column in neighbours[:, :3].T]).mean(0)
         self.width, self.separation = _scales(unit, labels, loneliness.clamp(min=0))
         self.clarity = math.log(self.separation / self.width + 0.03)
@@ -113,7 +114,8 @@ class Evidence:
     def _of_labels(self, clusters: Tensor, k: int, a: Tensor, b: Tensor) -> Measures:
         """Only `a` can be a known class."""
         n_labelled = (self.labels >= 0).sum().clamp(min=1)
-        around, around_labels = (class_means(self.labelled_around[:, None], of, k)[0][:, 0] for of in (clusters, self.labels))
+        around = class_means(self.labelled_around[:, None], clusters, k)[0][:, 0]
+        around_labels = F.pad(self.around_labels, (0, k - self.n_old))
         return {
             # The rows of a known class have as many labelled neighbours as its labelled rows have.
             "among_labels": (a < self.n_old) * ((around[b] + 0.03) / (around_labels[a] + 0.03)).log(),
