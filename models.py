@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,29 @@ def is_plain(layer: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
     """Whether nothing wraps, patches or hooks the layer, so that a shortcut may read its weights instead of calling it."""
     hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
     return type(layer) is kind and "forward" not in vars(layer) and not any(hooks)
+
+
+class _Widened(torch.autograd.Function):
+    """a·x for a 16-bit x, of which a few matrices at a time are converted, so that they stay in the CPU's caches."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return torch.cat([left @ right.to(left) for left, right in zip(a.split(8), x.split(8), strict=True)])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (x,) = ctx.saved_tensors
+        return _times_frozen(grad, x.mT), None
+
+
+def _times_frozen(a: Tensor, x: Tensor) -> Tensor:
+    """a (n, H, T) times x (n, T, d), in a's precision. On a CPU a frozen x is kept for the backward pass as it was cached."""
+    if x.dtype == a.dtype or torch.is_autocast_enabled(x.device.type):
+        return a @ x
+    if x.is_cpu and not x.requires_grad:
+        return _Widened.apply(a, x)
+    return a @ x.to(a)
 
 
 class Classifier(nn.Module):
@@ -120,9 +144,9 @@ class Attention(nn.Module):
             weights = (folded @ tokens.mT).softmax(2)  # (n, H, T)
             pooled = weights @ tokens
         else:
-            frozen_tokens, count = frozen_tokens.to(folded.dtype), tokens.shape[1]
-            weights = torch.cat([folded @ tokens.mT, folded @ frozen_tokens.mT], 2).softmax(2)
-            pooled = weights[..., :count] @ tokens + weights[..., count:] @ frozen_tokens
+            count = tokens.shape[1]
+            weights = torch.cat([folded @ tokens.mT, _times_frozen(folded, frozen_tokens.mT)], 2).softmax(2)
+            pooled = weights[..., :count] @ tokens + _times_frozen(weights[..., count:], frozen_tokens)
         values = torch.einsum("nhd,hed->nhe", pooled, self.v.weight.unflatten(0, (self.heads, -1)))
         return self.out(values.flatten(1) + self.v.bias), weights.mean(1)
 

@@ -13,6 +13,17 @@ def test_frozen_tokens_act_as_if_joined_on():
     torch.testing.assert_close(attention(tokens[:, 0], tokens[:, :1], tokens[:, 1:]), attention(tokens[:, 0], tokens))
 
 
+def test_frozen_tokens_in_16_bits_give_the_same_gradients_and_are_kept_in_16_bits():
+    attention, tokens = Attention(16, 4), unit(19, 7, 16).half()
+    first, kept = tokens[:, :1].float().requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        apart = attention(first[:, 0], first, tokens[:, 1:])[0]
+    joined = attention(first[:, 0], torch.cat([first, tokens[:, 1:].float()], 1))[0]
+    inputs = [first, *attention.parameters()]
+    torch.testing.assert_close(*(torch.autograd.grad(output.square().sum(), inputs) for output in (apart, joined)))
+    assert {x.dtype for x in kept if x.numel() == tokens[:, 1:].numel()} == {torch.float16}
+
+
 def multihead(ours, token_dim):
     theirs = torch.nn.MultiheadAttention(16, 4, kdim=token_dim, vdim=token_dim, batch_first=True).double()
     with torch.no_grad():
