@@ -35,7 +35,7 @@ def validate(v: Tensor, labels: Tensor, held: Tensor | None, n_old: int, seed: i
 
 
 def best_epoch(settings: Settings, log: list[dict[str, Any]], holds_out: bool = False) -> dict[str, Any]:
-    """The log's line for the first epoch with the best validation accuracy. Epoch 0 has a start of one standard error."""
+    """The log's line for the epoch with the best validation accuracy. Epoch 0 has a head start of one standard error."""
     if settings.method == "gcd" and settings.recipe == "paper":  # GCD reports its last
         return log[-1]
     if holds_out and settings.recipe == "paper":  # a few held-out images are all right long before training is done

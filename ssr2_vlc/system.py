@@ -151,9 +151,8 @@ def put(x: Tensor, device: torch.device) -> Tensor:
 
 
 def join_processes(device: torch.device) -> None:
+    """`choose_device` has made the device current."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
         # The others wait while the first process clusters or writes, which takes long on a large set.
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
 

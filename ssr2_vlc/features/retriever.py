@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssr2_vlc import encoders, rta, system
-from ssr2_vlc.cluster import sample
 from ssr2_vlc.encoders.tower import DTYPES, Tower, fingerprint
 from ssr2_vlc.images import Images
 from ssr2_vlc.system import progress, say
@@ -92,13 +91,8 @@ class Retriever:
         """The entries among which the queries' k nearest are to be sought: all of them, unless embedding them is slow."""
         if not self.text_trunk.slow or len(entries) <= shortlist.WHOLE:
             return entries
-        candidates = [entries[i] for i in sample(len(entries), shortlist.CANDIDATES).tolist()]
-
-        def search() -> list[str]:
-            return shortlist.search(candidates, queries, k, self.keys, shortlist.bags_of_tokens(candidates, self.text), most)
-
         started = time.perf_counter()
-        found = system.on_first(search)
+        found = system.on_first(lambda: shortlist.search(entries, queries, k, self.keys, self.text, most))
         say(
             f"shortlisted {len(found):,} of {len(entries):,} entries in {time.perf_counter() - started:.0f} s; a GPU searches all"
         )
@@ -113,8 +107,7 @@ class Retriever:
         store, sketch = Store(self.features.cache_dir, "lexicon", *self.text_key, TOKENIZING, "sketches"), Sketch(self.text)
         embed = functools.partial(self._keys_one_by_one, store=store, embed=sketch)
         if len(entries) > most:
-            entries = [entries[i] for i in sample(len(entries), shortlist.CANDIDATES).tolist()]
-            entries = shortlist.search(entries, queries, 2, embed, shortlist.bags_of_tokens(entries, self.text), most)
+            entries = shortlist.search(entries, queries, 2, embed, self.text, most)
         return [entries[i] for i in rta.nearest(queries, embed(entries), k).unique().tolist()]
 
     @functools.cached_property

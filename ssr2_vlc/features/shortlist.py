@@ -54,14 +54,16 @@ def _relevance(cosines: Tensor, k: int) -> Tensor:
 
 
 def search(
-    entries: list[str], queries: Tensor, k: int, embed: Callable[[list[str]], Tensor], bags: Tensor, most: int = MOST
+    entries: list[str], queries: Tensor, k: int, embed: Callable[[list[str]], Tensor], tower: Tower, most: int = MOST
 ) -> list[str]:
     """Up to `most` entries, in their own order, that hold nearly all of each query's k nearest.
 
-    queries: unit rows (N, d). embed: entries -> their exact unit embeddings. bags: `bags_of_tokens` of the entries.
+    queries: unit rows (N, d). embed: entries -> their unit embeddings. tower: the text tower, for its token embeddings.
     The search ends early once four rounds together have supplied under one in 200 of the nearest entries.
     """
+    entries = [entries[i] for i in sample(len(entries), CANDIDATES).tolist()]
     queries = queries[sample(len(queries), QUERIES)]
+    bags = bags_of_tokens(entries, tower)
     most = min(most, len(entries))
     chosen = torch.zeros(0, dtype=torch.long)
     cosines = torch.zeros(0, len(queries))

@@ -1,5 +1,6 @@
 """Cached images, prompts and shortlists."""
 
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -16,8 +17,9 @@ from pretend import pretend
 
 from ssr2_vlc import data, encoders, images
 from ssr2_vlc.config import Settings
-from ssr2_vlc.encoders import load_tower
+from ssr2_vlc.encoders import load_tower, sketch
 from ssr2_vlc.features import Features, gpu_images, retrieval, shortlist
+from ssr2_vlc.features.retriever import Retriever
 from ssr2_vlc.features.text import TextTrunk
 
 NAMES = ["fox", "frog", "jay", "lemon", "orchid", "iceberg"]
@@ -113,17 +115,37 @@ def test_padding_to_fixed_shapes_changes_no_embedding(name, weights):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_shortlist_finds_what_the_exhaustive_search_does(seed):
+def test_the_shortlist_finds_what_the_exhaustive_search_does(seed, monkeypatch):
     """Twenty subjects, in no order. The cheap features tell an entry's subject roughly, and nothing else about it."""
     subjects = torch.arange(6000) % 20
     keys = F.normalize(unit(20, 32, seed=seed)[subjects] + unit(6000, 32, seed=seed + 1), dim=1).float()
     bags = F.normalize(unit(20, 16, seed=seed + 2)[subjects] + 0.7 * unit(6000, 16, seed=seed + 3), dim=1).float()
     queries = F.normalize(keys[subjects == 7][:100] + 0.3 * unit(100, 32, seed=seed + 4).float(), dim=1)
     entries = [str(i) for i in range(6000)]
-    found = shortlist.search(entries, queries, 4, lambda some: keys[[int(entry) for entry in some]], bags, most=960)
+    monkeypatch.setattr(shortlist, "bags_of_tokens", lambda entries, tower: bags)
+    found = shortlist.search(entries, queries, 4, lambda some: keys[[int(entry) for entry in some]], None, most=960)
     exhaustive = (queries @ keys.T).topk(4).indices
     assert len(found) <= 960 and found == sorted(set(found), key=int)
     assert torch.isin(exhaustive, torch.tensor([int(entry) for entry in found])).float().mean() >= 0.95
+
+
+def test_a_sketch_is_exact_for_the_text_that_its_averages_come_from(weights, monkeypatch):
+    monkeypatch.setattr(sketch, "EXAMPLES", ("fox", "fox"))
+    tower = load_tower(str(weights / "siglip"), "text")
+    ids = torch.tensor(tower.tokenize(["a photo of a fox.", "a photo of a harbour at dawn, with many small boats."]))
+    errors = (sketch.Sketch(tower)(ids) - tower.tail(tower.trunk(ids))).abs().amax(1)
+    assert errors[0] < 1e-5 < errors[1]
+
+
+def test_finalists_by_sketches_of_all_tokens_are_the_nearest_entries(weights, tmp_path, monkeypatch):
+    monkeypatch.setattr(sketch, "TOKENS", 64)
+    flags = {"retriever": str(weights / "siglip"), "cache_dir": str(tmp_path), "device": "cpu", "precision": "fp32"}
+    retriever = Retriever(Features(Settings(**flags)))
+    entries = [" ".join(names) for names in itertools.product(NAMES, repeat=3)]
+    keys = retriever.keys(entries)
+    queries = F.normalize(keys[[5, 150]] - keys.mean(0), dim=1)
+    nearest = {entries[i] for i in (queries @ keys.T).topk(3).indices.flatten()}
+    assert set(retriever.finalists(entries, queries, 3, most=300)) == nearest
 
 
 def test_long_and_foreign_text_keeps_its_end_token_and_its_row(weights):
