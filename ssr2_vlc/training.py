@@ -89,8 +89,9 @@ def batches(
     if prompts:
         texts = prompts.trunk.stream(prompts.variants(_share(draw.rows[:, 0]), _share(draw.typos)) for draw in draws)
     found = queries.stream(rows) if queries else itertools.repeat(None)
-    for draw, tokens in system.progress(zip(draws, images.stream(rows), strict=True), "training", len(draws)):
-        yield Batch(draw.rows[:, 0], draw.swap, tokens, next(texts), next(found))
+    tokens = images.stream(rows)
+    for draw in system.progress(draws, "training"):  # zip would keep up to two earlier batches' tokens alive
+        yield Batch(draw.rows[:, 0], draw.swap, next(tokens), next(texts), next(found))
 
 
 # Several processes. Each draws the same batch and embeds its own share of the rows. The embeddings are gathered with their

@@ -1,6 +1,7 @@
-"""The schedule and the forecast of a run's time."""
+"""The batches, the schedule and the forecast of a run's time."""
 
 import itertools
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,17 @@ from helpers import both_scripts
 
 from ssr2_vlc import config, encoders, experiment, training
 from ssr2_vlc.config import Settings
+
+
+def test_no_earlier_batch_is_kept_in_memory():
+    draws = training.draw_epoch(Settings(batch_size=2), torch.tensor([0, -1] * 5), epoch=0)
+    images = SimpleNamespace(stream=lambda batches: (rows.float() for rows in batches))
+    seen = []
+    for batch in training.batches(draws, images):
+        assert torch.equal(batch.tokens, draws[len(seen)].rows.float())
+        assert all(tokens() is None for tokens in seen)
+        seen.append(weakref.ref(batch.tokens))
+    assert len(seen) == 5
 
 
 @pytest.mark.parametrize("cosine_encoder", [False, True])
