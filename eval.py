@@ -267,7 +267,9 @@ def published_rows() -> list[dict[str, str]]:
 
 
 def _retriever_size(name: str) -> str:
-    """ "B/16" for ViT-B/16, LAION's CLIP-ViT-B-16 and timm's vit_base_patch16; empty if the name does not say."""
+    """ "B/16" for ViT-B/16, LAION's CLIP-ViT-B-16 and timm's vit_base_patch16_clip; empty unless the name is a CLIP's."""
+    if not (name.startswith("ViT-") or "clip" in name.lower()):
+        return ""
     found = re.search(r"vit-([blh])[-/](\d\d)|(base|large|huge)[-_]patch(\d\d)", name, re.IGNORECASE)
     return f"{(found[1] or found[3])[0].upper()}/{found[2] or found[4]}" if found else ""
 

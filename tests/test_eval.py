@@ -142,6 +142,10 @@ def test_every_published_row_of_our_methods_is_reached_by_its_flags():
         ("flowers --retriever timm/vit_large_patch14_clip_224.openai", "92.4 (SSR² B.10)"),
         ("flowers --preset clip --retriever ViT-L/14 --alignment clip", "91.8 (SSR² B.10)"),
         ("flowers --preset clip --retriever ViT-L/14 --representation contrastive", "91.8 (SSR² B.9, with the H/14 retriever)"),
+        (
+            "flowers --preset clip --retriever google/siglip2-base-patch16-224",
+            "93.5 ± 0.4 / 93.3 ± 0.8 / 93.9 ± 1.0 (SSR² A.6, with the H/14 retriever)",
+        ),
         ("pets --preset clip --retriever ViT-L/14", "95.7 ± 0.2 / 95.1 ± 0.5 / 96.0 ± 0.4 (SSR² A.6, with the H/14 retriever)"),
     ],
 )
