@@ -60,9 +60,10 @@ def test_ssr2_solves_what_frozen_k_means_fails(train, tints, knowing_retriever, 
     names.write_text("\n".join(NAMES))
     flags = ["--data-root", tints, "--retriever", knowing_retriever, "--image-size", 32, "--views", 1, "--typos", 1]
     flags += ["--tags", names, "--attributes", names, "--num-tags", 1, "--num-attributes", 1, "--encoder-lr", 0.01]
-    untrained, result = (train("ssr2", *flags, "--epochs", epochs).results for epochs in (0, 40))
+    flags += ["--lr", 0.02]  # at the default rate, batches this small leave the score to the CPU's rounding
+    untrained, result = (train("ssr2", *flags, "--epochs", epochs).results for epochs in (0, 60))
     assert result["settings"]["recipe"] == "paper" and result["baseline"]["all"] < 45 and untrained["all"] < 45
-    assert result["all"] >= 80 and result["new"] >= 75
+    assert result["all"] >= 85 and result["new"] >= 85
     assert result["measures"]["image"]["rho"] > result["measures"]["frozen_image"]["rho"] + 0.2
 
 

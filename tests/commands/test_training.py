@@ -167,11 +167,8 @@ def test_frozen_baselines(method, shared_trainer, weights):
 
 
 ONE_STEP = "--epochs", 1, "--batch-size", 48
-
-
-@pytest.fixture(scope="module")
-def first_steps(shared_trainer):
-    return {"ssr2": shared_trainer.loop("ssr2", *ONE_STEP, "--alignment", "clip"), "vlc": shared_trainer.loop("vlc", *ONE_STEP)}
+# With these every layer has a term to change. A residual attention layer would start as no layer at all.
+EVERY_TERM = {"ssr2": ("--alignment", "clip"), "vlc": ("--residual", "off")}
 
 
 @pytest.mark.parametrize(
@@ -199,9 +196,9 @@ def first_steps(shared_trainer):
         ("vlc", "--supcon", "supervised"),
     ],
 )
-def test_a_flag_changes_its_own_terms_of_the_first_step_and_no_others(script, flags, changed, shared_trainer, first_steps):
-    before = first_steps[script].log[0]
-    after = shared_trainer.loop(script, *ONE_STEP, *(["--alignment", "clip"] if script == "ssr2" else []), *flags.split()).log[0]
+def test_a_flag_changes_its_own_terms_of_the_first_step_and_no_others(script, flags, changed, shared_trainer):
+    before = shared_trainer.loop(script, *ONE_STEP, *EVERY_TERM[script]).log[0]
+    after = shared_trainer.loop(script, *ONE_STEP, *EVERY_TERM[script], *flags.split()).log[0]
     for term in before.keys() - {"epoch", "loss", "seconds", "k", "validation", "standard_error"}:
         assert (after[term] != before[term]) == any(part in term for part in changed.split()), term
 
