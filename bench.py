@@ -227,7 +227,8 @@ def vlc_step(setup: Setup, case: str) -> Step:
         batch = next(batches)
         with features.autocast():
             h, v = model(batch.tokens)
-        t = train_vlc.text_prototypes(settings, model, searcher, batch, h.float(), keys)
+            words = train_vlc.nearest_words(settings, searcher, batch, keys)
+        t = model.text(h.float(), keys[words])[0]
         return torch.stack(list(train_vlc.loss_terms(settings, v, t, pool.labels[batch.images]).values())).sum()
 
     return Step(loss, training.make_optimizer(settings, model), compared)

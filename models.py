@@ -93,7 +93,8 @@ def vote(
 class ProjectionHead(nn.Module):
     """DINO's head: three linear layers with GELU between them. (n, dim) -> unit rows (n, out).
 
-    GCD adds `wide` = 65,536: a last, bias-free layer with unit-norm rows, normalised again.
+    GCD adds `wide` = 65,536: a last, bias-free layer W with unit-norm rows, normalised again. A contrastive loss reads only
+    inner products, and with L·Lᵀ = WᵀW the rows u·L have those of u·Wᵀ. So the result stays `out` wide, which is far faster.
     """
 
     def __init__(self, dim: int, out: int = 256, hidden: int = 2048, wide: int = 0) -> None:
@@ -103,11 +104,16 @@ class ProjectionHead(nn.Module):
             nn.init.trunc_normal_(layer.weight, std=0.02)
             nn.init.zeros_(layer.bias)
         self.mlp = nn.Sequential(layers[0], nn.GELU(), layers[1], nn.GELU(), layers[2])
-        self.last = Classifier(out, wide, train_gain=False) if wide else nn.Identity()
+        self.last = Classifier(out, wide, train_gain=False) if wide else None
 
     def forward(self, x: Tensor) -> Tensor:
         _check(x=(x, "n d"))
-        return F.normalize(self.last(F.normalize(self.mlp(x), dim=1)), dim=1)
+        u = F.normalize(self.mlp(x), dim=1)
+        if self.last is None:
+            return u
+        w = self.last.weight * self.last.weight.square().sum(1, keepdim=True).rsqrt()  # F.normalize has a slow gradient
+        root = torch.linalg.cholesky_ex((w.T @ w).to(w.dtype)).L
+        return F.normalize(u @ root, dim=1)
 
 
 class Attention(nn.Module):
@@ -145,6 +151,8 @@ class Attention(nn.Module):
             pooled = weights @ tokens
         else:
             count = tokens.shape[1]
+            if torch.is_autocast_enabled("cpu"):  # each of its products would copy a slice anew
+                frozen_tokens = frozen_tokens.contiguous()
             weights = torch.cat([folded @ tokens.mT, _times_frozen(folded, frozen_tokens.mT)], 2).softmax(2)
             pooled = weights[..., :count] @ tokens + _times_frozen(weights[..., count:], frozen_tokens)
         values = torch.einsum("nhd,hed->nhe", pooled, self.v.weight.unflatten(0, (self.heads, -1)))

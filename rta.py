@@ -138,12 +138,21 @@ def _check(**inputs: tuple[Tensor, str]) -> None:
 
 @torch.no_grad()
 def nearest(queries: Tensor, keys: Tensor, k: int) -> Tensor:
-    """Indices (n, k) of each query's nearest keys by cosine, in rank order. queries (n, d) and keys (m, d): unit rows."""
+    """Indices (n, k) of each query's nearest keys by cosine, in rank order. queries (n, d) and keys (m, d): unit rows.
+
+    Autocast's cosines are fast but too coarse to rank by, so they only shortlist.
+    """
     _check(queries=(queries, "n d"), keys=(keys, "m d"))
-    blocks = queries.split(max(1, 2**25 // len(keys)))  # bounds the similarity matrix, whatever n is
+    blocks = queries.to(keys).split(min(1024, max(1, 2**25 // len(keys))))  # bounds the memory, whatever n is
     index = torch.empty(len(queries), min(k, len(keys)), dtype=torch.long, device=keys.device)
     for block, rows in zip(blocks, index.split(len(blocks[0])), strict=True):
-        rows.copy_((block.to(keys) @ keys.T).topk(index.shape[1]).indices)
+        cosines = block @ keys.T
+        if cosines.dtype == keys.dtype:
+            rows.copy_(cosines.topk(index.shape[1]).indices)
+        else:
+            shortlist = cosines.topk(min(k + 32, len(keys))).indices
+            exact = (block[:, None] * keys[shortlist]).sum(2)
+            rows.copy_(shortlist.gather(1, exact.topk(index.shape[1]).indices))
     return index
 
 

@@ -63,16 +63,15 @@ class Model(nn.Module):
         return outputs[:, 0].clone(), self.image(outputs)  # a view would keep all the tokens in memory
 
 
-def text_prototypes(s: Settings, model: Model, searcher: Tail, batch: training.Batch, h: Tensor, keys: Tensor) -> Tensor:
-    """t (2B, d), from each view's nearest words among `keys`. `searcher` finds them, or else a retriever's queries."""
+def nearest_words(s: Settings, searcher: Tail, batch: training.Batch, keys: Tensor) -> Tensor:
+    """Each view's nearest words (2B, k), as rows of `keys`. `searcher` finds them, or else a retriever's queries."""
     queries = batch.queries
     if queries is None:
-        queries = F.normalize(torch.cat([searcher(part) for part in batch.tokens.split(128)]), dim=1)
-    queries = training.gather(queries, len(h))
-    words = rta.nearest(queries, keys, s.num_words)  # (2B, k)
+        queries = F.normalize(torch.cat([searcher(part) for part in batch.tokens.split(128)]).float(), dim=1)
+    words = rta.nearest(training.gather(queries, len(batch.images)), keys, s.num_words)
     if s.text_swap:
         words = rta.swap_words(words, system.put(batch.swap, words.device))
-    return model.text(h, keys[words])[0]
+    return words
 
 
 def loss_terms(s: Settings, v: Tensor, t: Tensor, labels: Tensor, scale: float = 100) -> dict[str, Tensor]:
@@ -139,7 +138,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                     h, v = model(batch.tokens)  # §3.2
                 h, v = training.gather(h.float(), len(batch.images)), training.gather(v, len(batch.images))
                 if words and settings.has_text:
-                    t = text_scale * text_prototypes(settings, model, searcher, batch, h, words.keys)
+                    with features.autocast():
+                        found = nearest_words(settings, searcher, batch, words.keys)
+                    t = text_scale * model.text(h, words.keys[found])[0]
                     terms = loss_terms(settings, v, t, labels[batch.images], tower.logit_scale)  # Eqs. 1 to 3
                 else:
                     with features.autocast():

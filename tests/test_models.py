@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import unit
 
-from ssr2_vlc.models import Attention, ImagePrototype, TextPrototype
+from ssr2_vlc.models import Attention, ImagePrototype, ProjectionHead, TextPrototype
 
 
 def test_frozen_tokens_act_as_if_joined_on():
@@ -54,3 +54,15 @@ def test_self_attention_is_multihead_attention_at_the_class_token():
 def test_the_residual_prototype_starts_as_the_class_token():
     tokens = unit(5, 7, 16).float()
     torch.testing.assert_close(ImagePrototype(16, 4, residual=True)(tokens), tokens[:, 0])
+
+
+def test_a_wide_head_has_the_inner_products_and_gradients_of_its_wide_layer():
+    torch.manual_seed(0)
+    head, x, weights = ProjectionHead(16, 8, 32, wide=100).double(), unit(6, 16), unit(6, 6, seed=1)
+
+    def products_and_gradients(z):
+        trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
+        return z @ z.T, torch.autograd.grad((z @ z.T * weights).sum(), trained)
+
+    wide = F.normalize(F.linear(F.normalize(head.mlp(x), dim=1), F.normalize(head.last.weight, dim=1)), dim=1)
+    torch.testing.assert_close(products_and_gradients(head(x)), products_and_gradients(wide))

@@ -3,6 +3,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import SHARED, unit
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,6 +28,16 @@ def test_one_word_in_ten_gets_a_typo():
 def test_nearest_is_a_sort_by_cosine(n, m, k):
     queries, keys = unit(n, 6), unit(m, 6, seed=1)
     assert torch.equal(rta.nearest(queries, keys, k), (queries @ keys.T).argsort(descending=True)[:, :k])
+
+
+def test_autocast_finds_the_same_nearest_keys():
+    # Like a text tower's embeddings, these lie in a narrow cone, where bf16 cannot tell their cosines apart.
+    queries, keys = unit(1100, 64).float(), F.normalize(unit(2000, 64, seed=1) + 2 * unit(1, 64, seed=2), dim=1).float()
+    exact = (queries @ keys.T).topk(10)
+    with torch.autocast("cpu", torch.bfloat16):
+        found, rough = rta.nearest(queries, keys, 10), (queries @ keys.T).topk(10).indices
+    torch.testing.assert_close((queries @ keys.T).gather(1, found), exact.values, atol=1e-6, rtol=0)
+    assert not rough.equal(exact.indices)
 
 
 def test_text_swap_exchanges_the_two_views():

@@ -230,8 +230,8 @@ class Tail(nn.Module):
         return self.norm(x) @ self.projection - self.offset
 
     def _computable(self, x: Tensor) -> Tensor:
-        """Autocast takes 16-bit tokens as they are."""
-        return x if torch.is_autocast_enabled(x.device.type) else x.to(self.projection.dtype)
+        """Autocast takes 16-bit tokens as they are, but each of its products would copy a slice anew."""
+        return x.contiguous() if torch.is_autocast_enabled(x.device.type) else x.to(self.projection.dtype)
 
     def _below_last(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The last block's input."""

@@ -117,13 +117,17 @@ def test_the_vote_averages_probabilities_without_a_temperature():
 
 
 def test_an_image_s_words_change_between_epochs_and_not_within_one(train):
-    searchers, text_prototypes = [], train_vlc.text_prototypes
+    searchers, nearest_words, forward = [], train_vlc.nearest_words, train_vlc.Model.forward
 
-    def noting(settings, model, searcher, *rest):
-        searchers.append((fingerprint(searcher), fingerprint(model.tails["image"])))
-        return text_prototypes(settings, model, searcher, *rest)
+    def noting_the_model(model, tokens):
+        noting_the_model.latest = fingerprint(model.tails["image"])
+        return forward(model, tokens)
 
-    with mock.patch.object(train_vlc, "text_prototypes", noting):
+    def noting(settings, searcher, *rest):
+        searchers.append((fingerprint(searcher), noting_the_model.latest))
+        return nearest_words(settings, searcher, *rest)
+
+    with mock.patch.object(train_vlc, "nearest_words", noting), mock.patch.object(train_vlc.Model, "forward", noting_the_model):
         train.loop("vlc")
     used, trained = zip(*searchers, strict=True)
     assert len(set(trained)) == 4 and used == (trained[0], trained[0], trained[2], trained[2])
