@@ -5,6 +5,7 @@ Their model takes trunk tokens to a pair: the embedding h, and the unit vector v
 
 import copy
 import math
+import statistics
 from typing import Any
 
 import torch
@@ -41,6 +42,12 @@ def best_epoch(settings: Settings, log: list[dict[str, Any]], holds_out: bool = 
     if holds_out and settings.recipe == "paper":  # a few held-out images are all right long before training is done
         log = log[::-1]
     return max(log, key=lambda record: record["validation"] + record["standard_error"] * (record["epoch"] == 0))
+
+
+def agreed_k(log: list[dict[str, Any]], chosen: dict[str, Any]) -> int:
+    """The median K of the epochs that validate within one standard error of the chosen one, since their trees differ by chance."""
+    least = chosen["validation"] - chosen["standard_error"]
+    return statistics.median_high(record["k"] for record in log if record["validation"] >= least)
 
 
 def clustered(model: nn.Module, images: CachedImages) -> Tensor:
@@ -118,12 +125,13 @@ class Selection:
         return {"clusters": own if keeps_own else nearest, "confidence": confidence}, {"rule.centres": centres}, {}
 
     def outcome(self, frozen: Sets[Tensor], summary: dict[str, Any]) -> tuple[Outcome, dict[str, Tensor]]:
-        """The best epoch's v is clustered, with that epoch's K unless one was given. Also returns what predict.py needs."""
+        """The best epoch's v is clustered, with the estimate of K unless one was given. Also returns what predict.py needs."""
         settings, run, words = self.settings, self.run, self.words
         embeddings = self.tokens.map(self._embeddings)
         v = embeddings.map(lambda z: z["image"])
         chosen = best_epoch(settings, run.folder.log, self.held is not None)
-        estimate = chosen["k"]
+        of_trees = chosen["k"] if settings.k_rule == "accuracy" else agreed_k(run.folder.log, chosen)
+        estimate = of_trees
         if settings.recipe == "adaptive" and settings.k_rule != "accuracy":
             estimate = adaptive.discover(settings, v.pool, run.pool, None, len(run.known_classes)).n_classes.k
         k = run.k or estimate
@@ -131,7 +139,7 @@ class Selection:
 
         other_rule = "accuracy" if settings.k_rule == "silhouette" else "silhouette"
         summary = summary | choices | {"best_epoch": chosen["epoch"], "k_estimate": estimate}
-        summary["k_by_rule"] = {settings.k_rule: chosen["k"], other_rule: self._validate(v.validation, other_rule)["k"]}
+        summary["k_by_rule"] = {settings.k_rule: of_trees, other_rule: self._validate(v.validation, other_rule)["k"]}
         before = {"image": frozen.scored}
         if words:
             before["text"] = rta.mean_words(words.queries.scored, words.keys, settings.num_words)

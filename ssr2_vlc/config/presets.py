@@ -112,6 +112,9 @@ def overrides(method: str, dataset: str, preset: str, recipe: str, representatio
         values |= {"lr": 1e-3, "encoder_lr": 1e-3, "residual": "on"}
     if recipe == "adaptive" and RULES[method].script == "vlc":
         values |= {"lr": 0.01, "encoder_lr": 1e-3}  # GCD's would undo the frozen embedding that training starts from
+    if method == "vlc" and (preset == "paper" or (preset, recipe) == ("clip", "paper")):
+        # Over 200 epochs at more, CLIP's last block loses the new classes, which validation on old ones cannot see.
+        values["encoder_lr"] = 5e-5
     if (method, representation) == ("gcd", "ssr2"):
         values["encoder_lr"] = 1e-3  # SSR²'s own: at GCD's, the expansion term scatters the classes within two epochs
     return values

@@ -100,7 +100,7 @@ def test_vlc_s_estimate_and_epoch_ignore_a_given_k(train):
     for key in ("k_estimate", "best_epoch", "estimated_k", "true_k"):
         assert true.results[key] == wrong.results[key]
     best = max(true.log, key=lambda record: record["validation"])
-    assert (true.results["best_epoch"], true.results["estimated_k"]["k"]) == (best["epoch"], best["k"])
+    assert true.results["best_epoch"] == best["epoch"]
 
 
 def test_vlc_without_a_test_split_and_inductively(train, colours, tmp_path):

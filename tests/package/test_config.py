@@ -20,7 +20,7 @@ def test_each_dataset_s_defaults_are_the_documented_ones():
         )
         assert f"| {' | '.join(cells)} | {vlc.supervised_weight} | {simgcd.entropy_weight:.0f} |" in page
         assert (ssr2.epochs, ssr2.batch_size, ssr2.lr, ssr2.encoder_lr, ssr2.momentum, ssr2.views) == (200, 128, 0.1, 1e-3, 0, 0)
-        assert (vlc.epochs, vlc.batch_size, vlc.encoder_lr, vlc.momentum, vlc.recipe) == (200, 256, 1e-3, 0.9, "paper")
+        assert (vlc.epochs, vlc.batch_size, vlc.encoder_lr, vlc.momentum, vlc.recipe) == (200, 256, 5e-5, 0.9, "paper")
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,10 @@ def test_flags_that_act_do_not_warn_and_curves_on_photos_do(script, capsys):
     [
         ("--preset siglip", (0.001, 0.001, "on")),
         ("--preset siglip --recipe adaptive", (0.01, 0.001, "auto")),
-        ("--preset paper", (0.001, 0.001, "on")),
+        ("--preset paper", (0.001, 5e-5, "on")),
+        ("--preset clip", (0.001, 5e-5, "on")),
+        ("--preset paper --recipe adaptive", (0.01, 5e-5, "auto")),
+        ("--preset clip --recipe adaptive", (0.01, 0.001, "auto")),  # for two epochs
         ("--preset paper --method gcd", (0.1, 0.1, "auto")),
     ],
 )

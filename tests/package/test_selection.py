@@ -35,6 +35,19 @@ def test_the_result_comes_from_the_kept_epoch_s_weights(train, monkeypatch):
     assert not torch.equal(*(after_two.tensors[f"model.{which}.image.attention.q.weight"] for which in ("now", "best")))
 
 
+@pytest.mark.parametrize(("rule", "expected"), [("silhouette", 7), ("accuracy", 4)])
+def test_k_is_the_median_of_the_epochs_near_the_best_or_by_the_paper_s_rule_the_best_s_own(rule, expected, train, monkeypatch):
+    epochs = iter([(3, 50), (7, 89), (4, 90), (9, 88), (3, 87), (5, 0)])  # the last is the other rule's
+
+    def validating(*_):
+        k, score = next(epochs)
+        return {"k": k, "validation": score, "standard_error": 2}
+
+    monkeypatch.setattr(selection, "validate", validating)
+    results = train("vlc", "--epochs", 5, "--k-rule", rule, "--num-classes", "auto").results
+    assert results["k"] == results["k_by_rule"][rule]["k"] == expected
+
+
 @pytest.mark.parametrize("has_test_split", [False, True])
 def test_no_label_that_was_trained_on_validates_and_all_labels_give_the_result(has_test_split, train, tmp_path):
     paint_classes(tmp_path / "data/train", 6, 20)
