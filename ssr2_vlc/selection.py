@@ -45,7 +45,7 @@ def best_epoch(settings: Settings, log: list[dict[str, Any]], holds_out: bool = 
 
 
 def agreed_k(log: list[dict[str, Any]], chosen: dict[str, Any]) -> int:
-    """The median K of the epochs that validate within one standard error of the chosen one, since their trees differ by chance."""
+    """The median K of the epochs that validate within one standard error of the chosen one: trees differ by chance."""
     least = chosen["validation"] - chosen["standard_error"]
     return statistics.median_high(record["k"] for record in log if record["validation"] >= least)
 
