@@ -143,9 +143,10 @@ def nearest(queries: Tensor, keys: Tensor, k: int) -> Tensor:
     Autocast's cosines are fast but too coarse to rank by, so they only shortlist.
     """
     _check(queries=(queries, "n d"), keys=(keys, "m d"))
-    blocks = queries.to(keys).split(min(1024, max(1, 2**25 // len(keys))))  # bounds the memory, whatever n is
+    blocks = queries.split(min(1024, max(1, 2**25 // len(keys))))  # bounds the memory, whatever n is
     index = torch.empty(len(queries), min(k, len(keys)), dtype=torch.long, device=keys.device)
     for block, rows in zip(blocks, index.split(len(blocks[0])), strict=True):
+        block = block.to(keys)
         cosines = block @ keys.T
         if cosines.dtype == keys.dtype:
             rows.copy_(cosines.topk(index.shape[1]).indices)
