@@ -100,7 +100,8 @@ def test_vlc_s_estimate_and_epoch_ignore_a_given_k(train):
     for key in ("k_estimate", "best_epoch", "estimated_k", "true_k"):
         assert true.results[key] == wrong.results[key]
     best = max(true.log, key=lambda record: record["validation"])
-    assert true.results["best_epoch"] == best["epoch"]
+    near_best = sorted(record["k"] for record in true.log if record["validation"] >= best["validation"] - best["standard_error"])
+    assert (true.results["best_epoch"], true.results["estimated_k"]["k"]) == (best["epoch"], near_best[len(near_best) // 2])
 
 
 def test_vlc_without_a_test_split_and_inductively(train, colours, tmp_path):
