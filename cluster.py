@@ -282,8 +282,9 @@ def estimate_k(
     """VLC's estimate: cut one Ward tree at every K, and keep the cut that best matches the labelled rows.
 
     The paper's `rule` is "accuracy": the most accurate cut, and of several the coarsest. "silhouette" is our departure from
-    it. Cuts that only merge or split new classes score alike, so all cuts within one standard error of the best count as
-    tied, and the tie goes to the highest silhouette, which reads no label.
+    it. Splitting new classes apart does not raise the accuracy, so the finer cuts within one standard error of it count as
+    tied with it, and the tie goes to the highest silhouette, which reads no label. Coarser cuts do not compete: the
+    silhouette would rather join classes that look alike.
 
     K lies between the number of old classes and half the number of rows (5,000 at most). Past `limit` rows, the tree is
     built on a random sample.
@@ -304,11 +305,10 @@ def estimate_k(
         if k >= least:
             scores[k], best = score, max(best, score)
             margin = math.sqrt(best * (1 - best / n))
-    if rule == "accuracy":
-        k = max(scores, key=lambda k: scores[k])
-        return Estimate(k, 100 * best / n, clusters.index_copy(0, rows, tree.cut(k)))
-    tied = [k for k, score in scores.items() if score >= best - margin]
-    if len(tied) > 100:
-        tied = [tied[i - 1] for i in np.unique(np.geomspace(1, len(tied), 100).round().astype(int))]
-    k = tied[int(np.argmax(silhouettes(x, [tree.cut(k) for k in tied])))]
+    k = max(scores, key=lambda k: scores[k])
+    if rule == "silhouette":
+        tied = [finer for finer, score in scores.items() if finer >= k and score >= best - margin]
+        if len(tied) > 100:
+            tied = [tied[i - 1] for i in np.unique(np.geomspace(1, len(tied), 100).round().astype(int))]
+        k = tied[int(np.argmax(silhouettes(x, [tree.cut(k) for k in tied])))]
     return Estimate(k, 100 * best / n, clusters.index_copy(0, rows, tree.cut(k)))

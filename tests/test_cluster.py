@@ -64,6 +64,18 @@ def test_the_paper_s_rule_takes_the_first_most_accurate_cut(seed):
     assert estimate.k == max(accuracy, key=accuracy.get) and estimate.accuracy == pytest.approx(max(accuracy.values()))
 
 
+@given(st.integers(0, 1000))
+def test_the_silhouette_chooses_among_the_tied_cuts_that_are_no_coarser_than_the_paper_s(seed):
+    x, _, labels = blobs(6, 8, 3, spread=0.4, seed=seed)
+    known = labels >= 0
+    cuts = {k: AgglomerativeClustering(k).fit_predict(x) for k in range(3, 25)}
+    accuracy = {k: cluster_accuracy(labels[known], cut[known], known[known])[0] for k, cut in cuts.items()}
+    of_paper = max(accuracy, key=accuracy.get)
+    standard_error = (accuracy[of_paper] * (100 - accuracy[of_paper]) / int(known.sum())) ** 0.5
+    tied = [k for k in cuts if k >= of_paper and accuracy[k] >= accuracy[of_paper] - standard_error - 1e-9]
+    assert cluster.estimate_k(x, labels).k == max(tied, key=lambda k: silhouette_score(x, cuts[k], metric="cosine"))
+
+
 def test_k_means_takes_label_ids_with_gaps():
     x, truth, _ = blobs(6, 20, 0)
     labels = truth.where(torch.isin(truth, torch.tensor([1, 5])) & (torch.arange(120) % 2 == 0), -1)
