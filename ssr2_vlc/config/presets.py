@@ -98,6 +98,16 @@ def _by_preset(preset: str, method: str, dataset: str, recipe: str, retrieves: b
     return values
 
 
+def _gentle_rates(method: str, preset: str, recipe: str) -> dict[str, Any]:
+    """VLC's paper takes GCD's rate, at which training undoes the pretrained embedding (docs/results.md)."""
+    # Over 200 epochs at 1e-3, CLIP's last block loses the new classes, which validation on old ones cannot see.
+    trains_clip_long = method == "vlc" and (preset == "paper" or (preset, recipe) == ("clip", "paper"))
+    encoder_lr = 5e-5 if trains_clip_long else 1e-3
+    if recipe == "adaptive":
+        return {"lr": 0.01, "encoder_lr": encoder_lr}
+    return {"lr": 1e-3, "encoder_lr": encoder_lr, "residual": "on"}
+
+
 def overrides(method: str, dataset: str, preset: str, recipe: str, representation: str) -> dict[str, Any]:
     values = _BY_METHOD[method] | _BY_METHOD_AND_DATASET.get((method, dataset), {})
     values |= _by_preset(preset, method, dataset, recipe, retrieves=RULES[method].has_text)
@@ -107,14 +117,8 @@ def overrides(method: str, dataset: str, preset: str, recipe: str, representatio
         values["num_classes"] = "auto"
     if dataset in _SUBJECTS:
         values["base_prompt"] = f"A photo of {_SUBJECTS[dataset]}"
-    if (method, recipe) == ("vlc", "paper"):
-        # The paper takes GCD's rate, at which training undoes the pretrained embedding (docs/results.md).
-        values |= {"lr": 1e-3, "encoder_lr": 1e-3, "residual": "on"}
-    if recipe == "adaptive" and RULES[method].script == "vlc":
-        values |= {"lr": 0.01, "encoder_lr": 1e-3}  # GCD's would undo the frozen embedding that training starts from
-    if method == "vlc" and (preset == "paper" or (preset, recipe) == ("clip", "paper")):
-        # Over 200 epochs at more, CLIP's last block loses the new classes, which validation on old ones cannot see.
-        values["encoder_lr"] = 5e-5
+    if method == "vlc" or (RULES[method].script, recipe) == ("vlc", "adaptive"):
+        values |= _gentle_rates(method, preset, recipe)
     if (method, representation) == ("gcd", "ssr2"):
         values["encoder_lr"] = 1e-3  # SSR²'s own: at GCD's, the expansion term scatters the classes within two epochs
     return values
