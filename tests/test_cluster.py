@@ -54,12 +54,18 @@ def test_semi_supervised_kmeans_keeps_labels_even_wrong_ones(monkeypatch):
         cluster.kmeans(x, 4, labels)
 
 
-@given(st.integers(0, 1000))
-def test_the_paper_s_rule_takes_the_first_most_accurate_cut(seed):
-    x, _, labels = blobs(6, 8, 3, spread=0.25, seed=seed)
+def scikit_learn_s_cuts(x, labels):
+    """Ward's clusters at each K, and their accuracy on the labelled rows."""
     known = labels >= 0
     cuts = {k: AgglomerativeClustering(k).fit_predict(x) for k in range(3, 25)}
     accuracy = {k: cluster_accuracy(labels[known], cut[known], known[known])[0] for k, cut in cuts.items()}
+    return cuts, accuracy
+
+
+@given(st.integers(0, 1000))
+def test_the_paper_s_rule_takes_the_first_most_accurate_cut(seed):
+    x, _, labels = blobs(6, 8, 3, spread=0.25, seed=seed)
+    _, accuracy = scikit_learn_s_cuts(x, labels)
     estimate = cluster.estimate_k(x, labels, rule="accuracy")
     assert estimate.k == max(accuracy, key=accuracy.get) and estimate.accuracy == pytest.approx(max(accuracy.values()))
 
@@ -67,11 +73,9 @@ def test_the_paper_s_rule_takes_the_first_most_accurate_cut(seed):
 @given(st.integers(0, 1000))
 def test_the_silhouette_chooses_among_the_tied_cuts_that_are_no_coarser_than_the_paper_s(seed):
     x, _, labels = blobs(6, 8, 3, spread=0.4, seed=seed)
-    known = labels >= 0
-    cuts = {k: AgglomerativeClustering(k).fit_predict(x) for k in range(3, 25)}
-    accuracy = {k: cluster_accuracy(labels[known], cut[known], known[known])[0] for k, cut in cuts.items()}
+    cuts, accuracy = scikit_learn_s_cuts(x, labels)
     of_paper = max(accuracy, key=accuracy.get)
-    standard_error = (accuracy[of_paper] * (100 - accuracy[of_paper]) / int(known.sum())) ** 0.5
+    standard_error = (accuracy[of_paper] * (100 - accuracy[of_paper]) / int((labels >= 0).sum())) ** 0.5
     tied = [k for k in cuts if k >= of_paper and accuracy[k] >= accuracy[of_paper] - standard_error - 1e-9]
     assert cluster.estimate_k(x, labels).k == max(tied, key=lambda k: silhouette_score(x, cuts[k], metric="cosine"))
 
