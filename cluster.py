@@ -282,9 +282,10 @@ def estimate_k(
     """VLC's estimate: cut one Ward tree at every K, and keep the cut that best matches the labelled rows.
 
     The paper's `rule` is "accuracy": the most accurate cut, and of several the coarsest. "silhouette" is our departure from
-    it. Splitting new classes apart does not raise the accuracy, so the finer cuts within one standard error of it count as
-    tied with it, and the tie goes to the highest silhouette, which reads no label. Coarser cuts do not compete: the
-    silhouette would rather join classes that look alike.
+    it. Splitting new classes apart does not raise the accuracy, so finer cuts count as tied with that one if they lose at
+    most one standard error, and at most a quarter of one class's labelled rows. The tie goes to the highest
+    silhouette · K^¼, which reads no label. The silhouette alone would rather join classes that look alike. Splitting a
+    true class lowers it about as 1/K, so the factor does not make that pay.
 
     K lies between the number of old classes and half the number of rows (5,000 at most). Past `limit` rows, the tree is
     built on a random sample.
@@ -304,11 +305,13 @@ def estimate_k(
             break
         if k >= least:
             scores[k], best = score, max(best, score)
-            margin = math.sqrt(best * (1 - best / n))
+            # With few labels a class, one standard error would let many classes be split.
+            margin = min(math.sqrt(best * (1 - best / n)), n / least / 4)
     k = max(scores, key=lambda k: scores[k])
     if rule == "silhouette":
         tied = [finer for finer, score in scores.items() if finer >= k and score >= best - margin]
         if len(tied) > 100:
             tied = [tied[i - 1] for i in np.unique(np.geomspace(1, len(tied), 100).round().astype(int))]
-        k = tied[int(np.argmax(silhouettes(x, [tree.cut(k) for k in tied])))]
+        merits = silhouettes(x, [tree.cut(k) for k in tied]) * np.power(tied, 0.25)
+        k = tied[int(merits.argmax())]
     return Estimate(k, 100 * best / n, clusters.index_copy(0, rows, tree.cut(k)))

@@ -70,14 +70,29 @@ def test_the_paper_s_rule_takes_the_first_most_accurate_cut(seed):
     assert estimate.k == max(accuracy, key=accuracy.get) and estimate.accuracy == pytest.approx(max(accuracy.values()))
 
 
-@given(st.integers(0, 1000))
-def test_the_silhouette_chooses_among_the_tied_cuts_that_are_no_coarser_than_the_paper_s(seed):
-    x, _, labels = blobs(6, 8, 3, spread=0.4, seed=seed)
+@given(st.sampled_from([8, 24]), st.integers(0, 1000))
+def test_the_silhouette_chooses_among_the_tied_cuts_that_are_no_coarser_than_the_paper_s(size, seed):
+    x, _, labels = blobs(6, size, 3, spread=0.4, seed=seed)
     cuts, accuracy = scikit_learn_s_cuts(x, labels)
     of_paper = max(accuracy, key=accuracy.get)
     standard_error = (accuracy[of_paper] * (100 - accuracy[of_paper]) / int((labels >= 0).sum())) ** 0.5
-    tied = [k for k in cuts if k >= of_paper and accuracy[k] >= accuracy[of_paper] - standard_error - 1e-9]
-    assert cluster.estimate_k(x, labels).k == max(tied, key=lambda k: silhouette_score(x, cuts[k], metric="cosine"))
+    margin = min(standard_error, 100 / 3 / 4)
+    tied = [k for k in cuts if k >= of_paper and accuracy[k] >= accuracy[of_paper] - margin - 1e-9]
+    assert cluster.estimate_k(x, labels).k == max(tied, key=lambda k: silhouette_score(x, cuts[k], metric="cosine") * k**0.25)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_new_classes_that_look_alike_are_counted_apart(seed):
+    """As after long training: six old classes lie far from all others, and the six new ones in three close pairs."""
+    axes = torch.eye(32)
+    centres = torch.cat([axes[:6], axes[6:9].repeat_interleave(2, 0) + 0.5 * axes[9:15]])
+    truth = torch.arange(12).repeat_interleave(30)
+    noise = 0.05 * torch.randn(360, 32, generator=torch.Generator().manual_seed(seed))
+    x = torch.nn.functional.normalize(centres[truth] + noise, dim=1)
+    labels = truth.where((truth < 6) & (torch.arange(360) % 2 == 0), -1)
+    pairs_joined = truth.where(truth < 6, 3 + truth // 2)
+    assert silhouette_score(x, pairs_joined, metric="cosine") > silhouette_score(x, truth, metric="cosine")
+    assert cluster.estimate_k(x, labels).k == 12
 
 
 def test_k_means_takes_label_ids_with_gaps():
