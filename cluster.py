@@ -284,8 +284,8 @@ def estimate_k(
     The paper's `rule` is "accuracy": the most accurate cut, and of several the coarsest. "silhouette" is our departure from
     it. Splitting new classes apart does not raise the accuracy, so finer cuts count as tied with that one if they lose at
     most one standard error, and at most a quarter of one class's labelled rows. The tie goes to the highest
-    silhouette · K^¼, which reads no label. The silhouette alone would rather join classes that look alike. Splitting a
-    true class lowers it about as 1/K, so the factor does not make that pay.
+    silhouette · K^p, which reads no label. The silhouette alone would rather join classes that look alike, so p is ¼.
+    Clear clusters need no such help: p falls to 0 as the best silhouette rises from ½ to 1.
 
     K lies between the number of old classes and half the number of rows (5,000 at most). Past `limit` rows, the tree is
     built on a random sample.
@@ -312,6 +312,7 @@ def estimate_k(
         tied = [finer for finer, score in scores.items() if finer >= k and score >= best - margin]
         if len(tied) > 100:
             tied = [tied[i - 1] for i in np.unique(np.geomspace(1, len(tied), 100).round().astype(int))]
-        merits = silhouettes(x, [tree.cut(k) for k in tied]) * np.power(tied, 0.25)
-        k = tied[int(merits.argmax())]
+        values = silhouettes(x, [tree.cut(k) for k in tied])
+        power = min(0.25, (1 - max(values)) / 2)
+        k = tied[int(np.argmax(values * np.power(tied, power)))]
     return Estimate(k, 100 * best / n, clusters.index_copy(0, rows, tree.cut(k)))

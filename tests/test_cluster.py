@@ -78,16 +78,27 @@ def test_the_silhouette_chooses_among_the_tied_cuts_that_are_no_coarser_than_the
     standard_error = (accuracy[of_paper] * (100 - accuracy[of_paper]) / int((labels >= 0).sum())) ** 0.5
     margin = min(standard_error, 100 / 3 / 4)
     tied = [k for k in cuts if k >= of_paper and accuracy[k] >= accuracy[of_paper] - margin - 1e-9]
-    assert cluster.estimate_k(x, labels).k == max(tied, key=lambda k: silhouette_score(x, cuts[k], metric="cosine") * k**0.25)
+    silhouette = {k: silhouette_score(x, cuts[k], metric="cosine") for k in tied}
+    power = np.interp(max(silhouette.values()), [0.5, 1], [0.25, 0])
+    assert cluster.estimate_k(x, labels).k == max(tied, key=lambda k: silhouette[k] * k**power)
+
+
+def test_a_clear_new_class_is_not_split_though_it_has_two_halves():
+    axes, truth = torch.eye(8), torch.arange(6).repeat_interleave(8)
+    x = axes[truth] + 0.002 * unit(48, 8).float()
+    x[40:] += 0.01 * unit(8, 8, seed=1).float()
+    x[44:] += 0.04 * axes[7]
+    labels = truth.where((truth < 3) & (torch.arange(48) % 2 == 0), -1)
+    assert cluster.estimate_k(torch.nn.functional.normalize(x, dim=1), labels).k == 6
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_new_classes_that_look_alike_are_counted_apart(seed):
     """As after long training: six old classes lie far from all others, and the six new ones in three close pairs."""
     axes = torch.eye(32)
-    centres = torch.cat([axes[:6], axes[6:9].repeat_interleave(2, 0) + 0.5 * axes[9:15]])
+    centres = torch.cat([axes[:6], axes[6:9].repeat_interleave(2, 0) + 0.78 * axes[9:15]])
     truth = torch.arange(12).repeat_interleave(30)
-    noise = 0.05 * torch.randn(360, 32, generator=torch.Generator().manual_seed(seed))
+    noise = 0.12 * torch.randn(360, 32, generator=torch.Generator().manual_seed(seed))
     x = torch.nn.functional.normalize(centres[truth] + noise, dim=1)
     labels = truth.where((truth < 6) & (torch.arange(360) % 2 == 0), -1)
     pairs_joined = truth.where(truth < 6, 3 + truth // 2)
