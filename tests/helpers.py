@@ -1,11 +1,7 @@
 import csv
-import importlib
 import itertools
 import json
-import multiprocessing
-import os
 import shutil
-import signal
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +13,7 @@ from PIL import Image
 import discover
 import train_ssr2
 import train_vlc
-from ssr2_vlc import experiment, files, runs
+from ssr2_vlc import experiment, runs
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -164,35 +160,3 @@ class Trainer:
 
 def snapshot(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.name != ".lock"}
-
-
-def _run_command(command, flags, environment, killed_at):
-    os.environ |= environment
-    write, writes = files.write, itertools.count(1)
-
-    def dying(file, *parts, **options):
-        if file.name == runs.CHECKPOINT and next(writes) == killed_at:
-            os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-        write(file, *parts, **options)
-
-    files.write = dying
-    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
-    importlib.import_module(command).main(flags)
-
-
-def in_processes(command, *runs_flags, environments=None, killed_at=0):
-    """Run a command in several new processes at once, and return their exit codes. They are spared the libraries' imports.
-
-    With `killed_at`, a process dies without warning in the middle of that write of its checkpoint.
-    """
-    context = multiprocessing.get_context("forkserver")
-    libraries = [f"transformers.models.{name}.modeling_{name}" for name in ("bert", "clip", "dinov2", "resnet")]
-    context.set_forkserver_preload(["clip", "sklearn.manifold", "transformers.models.auto.image_processing_auto", *libraries])
-    processes = []
-    for flags, environment in zip(runs_flags, environments or itertools.repeat({}), strict=False):
-        environment = environment | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-        processes.append(context.Process(target=_run_command, args=(command, list(map(str, flags)), environment, killed_at)))
-        processes[-1].start()
-    for process in processes:
-        process.join()
-    return [process.exitcode for process in processes]

@@ -97,7 +97,9 @@ runpy.run_module(module, run_name="__main__")
 """
     assert "93.5 ± 0.4" in python(code, cwd=tmp_path)
     for method in flags:
-        result = Finished(tmp_path / method).results
+        installed = Finished(tmp_path / method)
+        assert installed.same_weights(train.loop(method, small=True))  # though that process hashes strings in another order
+        result = installed.results
         assert result["all"] >= 95 and result["code"] == source.code_hash(config.parse(method, flags[method]))
     assert all(f"/{row['name']}/" in row["path"] for row in Finished(tmp_path / "sorted").predictions)
     assert Finished(tmp_path / "discover-test-seed0").predictions == Finished(tmp_path / "sorted").predictions

@@ -1,19 +1,17 @@
 """The examples of docs/extending.md, pasted into a copy of the checkout as the page says."""
 
-import json
 import re
 import shutil
 import subprocess
-import sys
 import textwrap
 
 from helpers import ROOT, Finished, copy_of_the_checkout, edit
+from processes import succeed
 
 DRIVER = """
-import json, runpy, sys
+import runpy, sys
 from ssr2_vlc.outputs import report
 report.flatten = lambda z: z[:, :2]
-commands, example = json.load(sys.stdin)
 for sys.argv in commands:
     runpy.run_path(sys.argv[0], run_name="__main__")
 exec(example)
@@ -53,10 +51,9 @@ def test_every_example_runs(train, colours, tmp_path):
         command += train.flags(
             "ssr2", "--uniformity", 0.5, "--epochs", 1, "--batch-size", 80, "--views", 1, out=folder, data=moths
         )
-    work = json.dumps([[*seeds, table], from_python.replace('device="cpu"', f'device="cpu", cache_dir="{tmp_path}"')])
-    done = subprocess.run([sys.executable, "-c", DRIVER], input=work, cwd=code, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert re.search(r"my-loss \(ssr2\) +3 ", done.stdout) and done.stdout.endswith("torch.Size([128, 32])\n")
+    example = from_python.replace('device="cpu"', f'device="cpu", cache_dir="{tmp_path}"')
+    output = succeed(f"commands = {[*seeds, table]!r}\nexample = {example!r}{DRIVER}", folder=code)
+    assert re.search(r"my-loss \(ssr2\) +3 ", output) and "torch.Size([128, 32])\n" in output
 
     first, second = map(Finished, folders[:2])
     assert first.log[0]["uniformity"] < 0 and (first.results["n_old"], first.results["k"]) == (20, 40)

@@ -3,23 +3,34 @@
 import errno
 import json
 import signal
-import socket
-import subprocess
-import sys
 
 import pytest
 import torch
-from helpers import ROOT, Finished, both_scripts, in_processes, paint_classes, refusal, snapshot
+from helpers import Finished, both_scripts, paint_classes, refusal, snapshot
+from processes import at_once, command, succeed
 
 from ssr2_vlc import config, files, losses, runs
 from ssr2_vlc.config import Settings
 from ssr2_vlc.features import cache
 
+# The process dies without warning in the middle of writing its third checkpoint.
+DYING = """
+import itertools, os, signal
+from ssr2_vlc import files, runs
+write, writes = files.write, itertools.count(1)
+def dying(file, *parts, **options):
+    if file.name == runs.CHECKPOINT and next(writes) == 3:
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    write(file, *parts, **options)
+files.write = dying
+"""
+
 
 @pytest.mark.parametrize(("script", "small"), [("ssr2", True), ("vlc", False)])
 def test_a_killed_run_goes_on_to_the_unbroken_run_s_end(script, small, train, tmp_path, capsys):
     flags, out = ("--epochs", 4, "--momentum", 0.9), tmp_path / "killed"
-    assert in_processes(f"train_{script}", train.flags(script, *flags, out=out, small=small), killed_at=3) == [-signal.SIGKILL]
+    (killed,) = at_once(DYING + command(f"train_{script}", train.flags(script, *flags, out=out, small=small)))
+    assert killed.code == -signal.SIGKILL, killed.output
     resumed = train(script, *flags, out=out, small=small)
     assert "going on after epoch 2" in capsys.readouterr().err
     unbroken = train(script, *flags, small=small)
@@ -134,7 +145,7 @@ def test_the_cache_follows_content_and_weights_not_names(train, tmp_path, capsys
 def test_two_runs_fill_one_cache_at_once(train, tmp_path):
     outs = [tmp_path / "a", tmp_path / "b"]
     flags = [train.flags("ssr2", "--cache-dir", tmp_path / "both", out=out, small=True) for out in outs]
-    assert in_processes("train_ssr2", *flags) == [0, 0]
+    succeed(*(command("train_ssr2", each) for each in flags))
     alone = train.loop("ssr2", small=True)
     assert all(Finished(out).same_weights(alone) for out in outs)
 
@@ -153,27 +164,11 @@ def test_an_unreadable_benchmark_image_is_an_error(train, tmp_path):
 @both_scripts
 def test_two_processes_give_one_process_s_loss_and_gradients(script, train, tmp_path):
     # After one step, SGD's momentum buffers are the gradients. The pool's 47 draws do not divide evenly.
-    flags = (
-        "--epochs",
-        1,
-        "--batch-size",
-        47,
-        "--momentum",
-        0.9,
-        "--weight-decay",
-        0,
-        "--typos" if script == "ssr2" else "--views",
-        2,
-    )
+    flags = ["--epochs", 1, "--batch-size", 47, "--momentum", 0.9, "--weight-decay", 0]
+    flags += ["--typos" if script == "ssr2" else "--views", 2]
+    torchrun = "--standalone --local-addr 127.0.0.1 --nproc-per-node 2 --start-method fork --run-path"
     given = train.flags(script, *flags, out=tmp_path / "two")
-    if script == "ssr2":
-        launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"
-        subprocess.run([sys.executable, *launcher, "train_ssr2.py", *given], cwd=ROOT, check=True)
-    else:  # as torchrun starts them, without its time to import
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-        ranks = [meeting | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
-        assert in_processes("train_vlc", given, given, environments=ranks) == [0, 0]
+    succeed(command("torch.distributed.run", [*torchrun.split(), f"train_{script}.py", *given]))
     two, one = Finished(tmp_path / "two"), train(script, *flags)
     assert two.log[0]["loss"] == pytest.approx(one.log[0]["loss"], abs=1e-5) and len(runs.section(one.tensors, "momentum")) > 20
     torch.testing.assert_close(runs.section(two.tensors, "momentum"), runs.section(one.tensors, "momentum"), atol=1e-5, rtol=0)

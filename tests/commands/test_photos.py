@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import both_scripts, in_processes, paint, paint_classes, read_csv, refusal
+from helpers import both_scripts, paint, paint_classes, read_csv, refusal
+from processes import command, succeed
 
 import predict
 from ssr2_vlc import files, photos
@@ -122,12 +123,12 @@ def test_predict_overwrites_only_its_own_earlier_output(train, tmp_path):
     notes.write_text("mine")
     folder = train("vlc", data=["--labelled", labels, "--unlabelled", tmp_path / "inbox"], small=True).folder
     (tmp_path / "link.csv").symlink_to(labels)
-    command = [str(folder), str(tmp_path / "inbox"), "--cache-dir", str(tmp_path / "cache"), "--out"]
+    flags = [str(folder), str(tmp_path / "inbox"), "--cache-dir", str(tmp_path / "cache"), "--out"]
     for file in (labels, tmp_path / "link.csv", notes, folder / "predictions.csv"):
         before = file.read_bytes()
-        assert "would be overwritten" in refusal(predict.main, [*command, str(file)]) and file.read_bytes() == before
+        assert "would be overwritten" in refusal(predict.main, [*flags, str(file)]) and file.read_bytes() == before
     for _ in range(2):
-        predict.main([*command, str(tmp_path / "new.csv")])
+        predict.main([*flags, str(tmp_path / "new.csv")])
     assert len(read_csv(tmp_path / "new.csv")) == 4
 
 
@@ -147,7 +148,7 @@ def test_an_empty_number_of_classes_is_refused(train, home, capsys):
 def test_predict_in_a_new_process_from_a_moved_folder(sorted_home, home, tmp_path):
     moved = shutil.copytree(sorted_home.folder, tmp_path / "moved")
     flags = [moved, home / "inbox", "--out", tmp_path / "again.csv", "--cache-dir", tmp_path / "empty", "--device", "cpu"]
-    assert in_processes("predict", flags) == [0]
+    succeed(command("predict", flags))
     for again, row in zip(read_csv(tmp_path / "again.csv"), sorted_home.predictions, strict=True):
         if "/sorted/" in row["duplicate_of"]:  # predict.py is not given the labelled photo that this one followed
             row = row | {"duplicate_of": "", "confidence": again["confidence"]}
@@ -192,7 +193,7 @@ def test_a_csv_gives_the_folder_s_split(home, tmp_path):
 def test_the_report_reads_without_its_script(sorted_home, browser):
     page = browser.new_context(java_script_enabled=False).new_page()
     page.goto((sorted_home.folder / "report.html").as_uri())
-    assert [GPU.get_attribute("class") for GPU in page.locator("article[class]").all()] == ["new"] * 2 + ["known"] * 3
+    assert [card.get_attribute("class") for card in page.locator("article[class]").all()] == ["new"] * 2 + ["known"] * 3
     assert set(NAMES) < set(page.locator("h3").all_inner_texts()) and "broken.jpg" in page.inner_text("body")
     assert page.locator('article[class] img[src^="data:image/jpeg"]').count() >= 20 and page.locator(".map circle").count() == 25
     assert page.locator("polyline").count() and not page.locator("button:visible").count()

@@ -4,12 +4,12 @@ import functools
 import json
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import ROOT, Finished, Trainer, read_csv, refusal
+from processes import succeed
 
 import discover
 import predict
@@ -41,7 +41,7 @@ CLUSTERED_ANEW = ("ssr2-adaptive", "ssr2-kmeans", "vlc-kmeans", "discover")  # b
 RELEASES = {"d68a9cf": ["ssr2-fresh", "ssr2-adaptive", "vlc", "vlc-adaptive"], "effd5d1": list(CASES)}
 # Runs each command with the released code, and keeps a copy of the folder as it was after the first epoch.
 RELEASED_WORK = """
-import importlib, json, shutil, sys, predict, report, run
+import importlib, shutil, sys, predict, report, run
 report.flatten = lambda z: z[:, :2]
 if "baselines" in sys.modules:
     sys.modules["baselines"].GCD_WIDTH = 512
@@ -51,7 +51,7 @@ def keeping(self, epochs, *args, **kwargs):
     if epochs == 1 < self.s.epochs:
         shutil.copytree(self.folder, f"{self.folder}-begun")
 run.Run.checkpoint = keeping
-for script, flags, out, new_images in json.load(sys.stdin):
+for script, flags, out, new_images in work:
     importlib.import_module(script if script == "discover" else f"train_{script}").main(flags)
     predict.main([out, *new_images, "--out", out + ".csv"])
 """
@@ -72,9 +72,7 @@ class Stored:
         self.trainer, self.folder = Trainer(weights, colours, folder), folder
         self.new_images = [str(colours / "test"), "--device", "cpu", "--cache-dir", str(folder / "cache")]
         work = [[*self.command(case, folder / case), str(folder / case), self.new_images] for case in RELEASES[commit]]
-        subprocess.run(
-            [sys.executable, "-E", "-c", RELEASED_WORK], input=json.dumps(work), text=True, cwd=folder / "code", check=True
-        )
+        succeed(f"work = {work!r}{RELEASED_WORK}", folder=folder / "code")
         self.untouched_cache = shutil.copytree(folder / "cache", folder / "untouched-cache")
 
     def command(self, case, out):

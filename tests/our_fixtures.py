@@ -1,0 +1,146 @@
+"""Small random checkpoints, saved and loaded as a user's files would be, and photos that they can tell apart."""
+
+import copy
+import gc
+import os
+import shutil
+import string
+
+import clip
+import hypothesis
+import processes
+import pytest
+import torch
+import transformers
+from helpers import LAYERS, Trainer, paint_classes, roughen
+
+from ssr2_vlc import baselines, encoders
+from ssr2_vlc.outputs import figures, report  # noqa: F401 (figures keeps the true map)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+hypothesis.settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_collection_finish(session):
+    session.config.add_cleanup(processes.start().close)
+    gc.freeze()  # or every full collection would walk the libraries' objects again
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_runs(weights):
+    """Spares the runs three costs that have tests of their own: GCD's wide head, the report's map, and reading a model again."""
+    load_towers, loaded = encoders.load_towers, {}
+
+    def load_once(name, flag="the encoder", reading=encoders.USUAL):
+        if not name.startswith(str(weights)):
+            return load_towers(name, flag, reading)
+        key = name, reading, torch.get_rng_state().numpy().tobytes()  # building a model draws random numbers
+        if key not in loaded:
+            if len(loaded) > 30:
+                loaded.clear()
+            loaded[key] = load_towers(name, flag, reading), torch.get_rng_state()
+        torch.set_rng_state(loaded[key][1])
+        return copy.deepcopy(loaded[key][0])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(baselines, "GCD_WIDTH", 512)
+        patch.setattr(report, "flatten", lambda z: (z[:, :2] + 1) / 2)
+        patch.setattr(encoders, "load_towers", load_once)
+        yield
+
+
+def save_siglip(folder, pieces):
+    text = LAYERS | {"vocab_size": len(pieces), "max_position_embeddings": 64, "bos_token_id": 2, "eos_token_id": 3}
+    config = transformers.SiglipConfig(text_config=text, vision_config=LAYERS | {"image_size": 32, "patch_size": 8})
+    roughen(transformers.SiglipModel(config)).save_pretrained(folder)
+    transformers.BertTokenizer(vocab={c: i for i, c in enumerate(pieces)}, do_lower_case=False).save_pretrained(folder)
+    transformers.SiglipImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("weights")
+    torch.manual_seed(0)
+    state = roughen(clip.model.CLIP(32, 32, 2, 128, 8, 77, 49408, 128, 2, 2)).half().state_dict()
+    torch.save(state | {"input_resolution": torch.tensor(32)}, folder / "clip.pt")  # the key that marks OpenAI's
+
+    letters = [*string.ascii_lowercase, *(f"{c}</w>" for c in string.ascii_lowercase), "<|startoftext|>", "<|endoftext|>"]
+    transformers.CLIPTokenizer(vocab={c: i for i, c in enumerate(letters)}, merges=[]).save_pretrained(folder / "hub-clip")
+    text = LAYERS | {"vocab_size": 54, "bos_token_id": 52, "eos_token_id": 53}
+    vision = LAYERS | {"image_size": 32, "patch_size": 8}
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase, *(f"##{c}" for c in string.ascii_lowercase)]
+    transformers.BertTokenizer(vocab={c: i for i, c in enumerate(pieces)}).save_pretrained(folder / "bert")
+    names = dict(enumerate(["red fox", "green frog", "blue jay", "lemon", "orchid", "iceberg"]))
+    resnet = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], id2label=names)
+    models = {
+        "hub-clip": transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=24)),
+        "dinov2": transformers.Dinov2Model(transformers.Dinov2Config(**LAYERS, image_size=56, patch_size=14)),
+        "dino": transformers.ViTModel(transformers.ViTConfig(**vision)),
+        "bert": transformers.BertModel(transformers.BertConfig(**LAYERS, vocab_size=len(pieces))),
+        "resnet": transformers.ResNetForImageClassification(resnet),
+    }
+    for name, model in models.items():
+        roughen(model).save_pretrained(folder / name)
+
+    nouns = [
+        "fox",
+        "frog",
+        "jay",
+        "lemon",
+        "orchid",
+        "iceberg",
+        "kettle",
+        "violin",
+        "harbour",
+        "meadow",
+        "candle",
+        "ladder",
+        "class4",
+        "class5",
+    ]
+    (folder / "tags.csv").write_text("".join(f"a photo of a {noun}\n" for noun in nouns))
+    (folder / "attributes.csv").write_text("".join(f'"{noun}, which has a smooth and shiny surface"\n' for noun in nouns))
+    save_siglip(folder / "siglip", pieces)
+    (folder / "captions.tsv").write_text("".join(f"https://example.org/{noun}.jpg\tThe {noun} at dawn\n" for noun in nouns))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """Six separable classes, with eight images each in train/ and four in test/."""
+    root = tmp_path_factory.mktemp("colours")
+    paint_classes(root / "train", 6, 8)
+    paint_classes(root / "test", 6, 4, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def shared_trainer(weights, colours, tmp_path_factory):
+    return Trainer(weights, colours, tmp_path_factory.mktemp("runs"))
+
+
+@pytest.fixture
+def train(weights, colours, tmp_path):
+    return Trainer(weights, colours, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def downloads(tmp_path_factory):
+    return tmp_path_factory.mktemp("downloads")
+
+
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request, downloads):
+    names = {"chromium": ["chromium", "chromium-browser", "google-chrome"], "firefox": ["firefox", "firefox-esr"]}
+    program = next(filter(None, map(shutil.which, names[request.param])), None)
+    if not program:
+        pytest.skip(f"needs {request.param} on the PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        if request.param == "chromium":
+            yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+        else:  # this channel drives an ordinary Firefox
+            yield playwright.firefox.launch(executable_path=program, channel="moz-firefox", downloads_path=downloads)

@@ -1,0 +1,93 @@
+"""New processes, without the seconds that it takes to import torch and transformers.
+
+Each is a copy of this process as it was before any test had run, and imports our own code anew from the folder that it is given.
+"""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+FORK = multiprocessing.get_context("fork")
+LIBRARIES = [
+    "sklearn.manifold",
+    "transformers.models.auto.image_processing_auto",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "clip", "dinov2", "resnet")),
+]
+
+
+class Ended(NamedTuple):
+    code: int  # the exit status
+    output: str
+
+
+def _is_ours(path):
+    return Path(path).is_relative_to(ROOT) and "site-packages" not in str(path)
+
+
+def _execute(program, folder, log):
+    with open(log, "w", encoding="utf-8") as stream:
+        os.dup2(stream.fileno(), 1)
+        os.dup2(stream.fileno(), 2)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    for name, module in list(sys.modules.items()):
+        if _is_ours(vars(module).get("__file__") or "/"):
+            del sys.modules[name]
+    sys.path = [str(folder), *(path for path in sys.path if path and not _is_ours(path))]
+    os.chdir(folder)
+    exec(program, {"__name__": "__main__"})
+
+
+def _serve(requests, other_end):
+    other_end.close()  # so that this process ends with the tests, however they end
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            programs, folder, logs, threads = requests.recv()
+            torch.set_num_threads(threads)
+            processes = [
+                FORK.Process(target=_execute, args=(each, folder, log)) for each, log in zip(programs, logs, strict=True)
+            ]
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join()
+            requests.send([process.exitcode for process in processes])
+
+
+def start():
+    """Make the copy that the processes are forked from. A later one would inherit torch's threads, and the tests' patches."""
+    global connection
+    for library in LIBRARIES:
+        importlib.import_module(library)
+    connection, requests = FORK.Pipe()
+    FORK.Process(target=_serve, args=(requests, connection)).start()
+    requests.close()
+    return connection
+
+
+def at_once(*programs, folder=ROOT):
+    """Run some Python programs side by side, in `folder`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        logs = [Path(scratch, str(i)) for i in range(len(programs))]
+        connection.send((programs, folder, logs, torch.get_num_threads()))
+        return [Ended(code, log.read_text(encoding="utf-8")) for code, log in zip(connection.recv(), logs, strict=True)]
+
+
+def succeed(*programs, folder=ROOT):
+    """What they print."""
+    ended = at_once(*programs, folder=folder)
+    for code, output in ended:
+        assert code == 0, output
+    return "".join(output for _, output in ended)
+
+
+def command(module, flags):
+    """The program that does `python -m module flags`."""
+    return f"import runpy, sys; sys.argv[1:] = {list(map(str, flags))!r}; runpy.run_module({module!r}, run_name='__main__')"
