@@ -109,8 +109,9 @@ class Finished(Trained):
 class Trainer:
     """Runs a training script's `main` on the small checkpoints. Flags given to a call override its own."""
 
-    def __init__(self, weights, colours, folder):
+    def __init__(self, weights, colours, folder, cache=None):
         self.weights, self.colours, self.folder, self.count = weights, colours, folder, itertools.count()
+        self.cache = cache or folder / "cache"
         self.trained = {}
 
     def flags(self, script, *flags, out, data=None, small=False):
@@ -126,7 +127,7 @@ class Trainer:
             if script == "ssr2"
             else ["--captions", w / "captions.tsv"]
         )
-        own += ["--epochs", 2, "--batch-size", 24, "--device", "cpu", "--precision", "fp32", "--cache-dir", self.folder / "cache"]
+        own += ["--epochs", 2, "--batch-size", 24, "--device", "cpu", "--precision", "fp32", "--cache-dir", self.cache]
         return [str(part) for part in [*own, "--out", out, *flags]]
 
     def __call__(self, script, *flags, out=None, **options):
@@ -148,7 +149,7 @@ class Trainer:
         """For discover.py, with a small SigLIP that also names, and a small DINOv2."""
         w = self.weights
         own = ["--encoders", f"{w / 'siglip'},{w / 'dinov2'}@28", "--retriever", w / "siglip", "--vocabulary", w / "tags.csv"]
-        own += ["--device", "cpu", "--precision", "fp32", "--cache-dir", self.folder / "cache", "--out", out]
+        own += ["--device", "cpu", "--precision", "fp32", "--cache-dir", self.cache, "--out", out]
         return [str(part) for part in [*own, *flags]]
 
     def discover(self, labelled, unlabelled, *flags, out=None):

@@ -1,7 +1,7 @@
 """Small random checkpoints, saved and loaded as a user's files would be, and photos that they can tell apart."""
 
 import copy
-import gc
+import functools
 import os
 import shutil
 import string
@@ -14,25 +14,24 @@ import torch
 import transformers
 from helpers import LAYERS, Trainer, paint_classes, roughen
 
-from ssr2_vlc import baselines, encoders
+from ssr2_vlc import baselines, encoders, system
 from ssr2_vlc.outputs import figures, report  # noqa: F401 (figures keeps the true map)
+
+FEW_PROCESSES = {"fission.autostart": False, "dom.ipc.processPrelaunch.enabled": False, "dom.ipc.keepProcessesAlive.file": 1}
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+system.reuse_freed_memory()
 
 
 def pytest_collection_finish(session):
     session.config.add_cleanup(processes.start().close)
-    gc.freeze()  # or every full collection would walk the libraries' objects again
 
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_runs(weights):
-    """Spares the runs three costs that have tests of their own: GCD's wide head, the report's map, and reading a model again."""
+    """Spares the runs costs that have tests of their own: wide heads, the report's map, reading a model again, and fsync."""
     load_towers, loaded = encoders.load_towers, {}
 
     def load_once(name, flag="the encoder", reading=encoders.USUAL):
@@ -44,12 +43,16 @@ def quick_runs(weights):
                 loaded.clear()
             loaded[key] = load_towers(name, flag, reading), torch.get_rng_state()
         torch.set_rng_state(loaded[key][1])
-        return copy.deepcopy(loaded[key][0])
+        towers = loaded[key][0]
+        vocabularies = [x for tower in towers.values() for x in tower.trunk.parameters() if x.numel() > 10**6]
+        return copy.deepcopy(towers, {id(x): torch.nn.Parameter(x.data, x.requires_grad) for x in vocabularies})  # one storage
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(baselines, "GCD_WIDTH", 512)
+        patch.setattr(baselines, "ProjectionHead", functools.partial(baselines.ProjectionHead, hidden=256))
         patch.setattr(report, "flatten", lambda z: (z[:, :2] + 1) / 2)
         patch.setattr(encoders, "load_towers", load_once)
+        patch.setattr(os, "fsync", lambda descriptor: None)
         yield
 
 
@@ -124,8 +127,17 @@ def shared_trainer(weights, colours, tmp_path_factory):
 
 
 @pytest.fixture
-def train(weights, colours, tmp_path):
+def cold(weights, colours, tmp_path):
+    """Starts with an empty cache."""
     return Trainer(weights, colours, tmp_path)
+
+
+@pytest.fixture
+def train(weights, colours, tmp_path, shared_trainer, request):
+    """Shares a cache with the other tests, unless this one patches code, and so might spoil it."""
+    if "monkeypatch" in request.fixturenames:
+        return Trainer(weights, colours, tmp_path)
+    return Trainer(weights, colours, tmp_path, shared_trainer.cache)
 
 
 @pytest.fixture(scope="module")
@@ -143,4 +155,5 @@ def browser(request, downloads):
         if request.param == "chromium":
             yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
         else:  # this channel drives an ordinary Firefox
-            yield playwright.firefox.launch(executable_path=program, channel="moz-firefox", downloads_path=downloads)
+            options = {"channel": "moz-firefox", "downloads_path": downloads, "firefox_user_prefs": FEW_PROCESSES}
+            yield playwright.firefox.launch(executable_path=program, **options)

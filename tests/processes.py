@@ -4,6 +4,7 @@ Each is a copy of this process as it was before any test had run, and imports ou
 """
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -66,6 +67,7 @@ def start():
     global connection
     for library in LIBRARIES:
         importlib.import_module(library)
+    gc.freeze()  # or every full collection would walk the libraries' objects again
     connection, requests = FORK.Pipe()
     FORK.Process(target=_serve, args=(requests, connection)).start()
     requests.close()

@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 from helpers import ROOT, Finished, copy_of_the_checkout, edit, read_csv
+from processes import succeed
 
 from ssr2_vlc import config, source
 
@@ -43,7 +44,7 @@ def test_each_stand_alone_file_computes_with_nothing_beside_it(tmp_path):
             f"print({expression})",
             f"del sys.modules['{name}']",
         ]
-    printed = python("\n".join(lines), cwd=tmp_path).split()
+    printed = succeed("\n".join(lines), folder=tmp_path).split()
     assert list(map(float, printed)) == pytest.approx([value for _, value in ALONE.values()])
 
 

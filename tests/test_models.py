@@ -56,6 +56,12 @@ def test_the_residual_prototype_starts_as_the_class_token():
     torch.testing.assert_close(ImagePrototype(16, 4, residual=True)(tokens), tokens[:, 0])
 
 
+def test_the_head_has_dino_s_widths_as_stored_runs_do():
+    with torch.device("meta"):
+        head = ProjectionHead(768)
+    assert [layer.weight.shape for layer in head.mlp[::2]] == [(2048, 768), (2048, 2048), (256, 2048)]
+
+
 def test_a_wide_head_has_the_inner_products_and_gradients_of_its_wide_layer():
     torch.manual_seed(0)
     head, x, weights = ProjectionHead(16, 8, 32, wide=100).double(), unit(6, 16), unit(6, 6, seed=1)

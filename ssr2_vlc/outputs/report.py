@@ -33,6 +33,9 @@ SIDE = 96
 IN_BROWSERS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".avif"}
 PREVIEWS = 10_000  # at most, of photos in other formats
 PREVIEW_PIXELS = 150_000_000  # of all those together
+FOLDER = Path(__file__).parent
+TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(FOLDER), autoescape=True, trim_blocks=True)
+TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
 class Review(NamedTuple):
@@ -216,11 +219,8 @@ def render(
     loose = (labels < 0).nonzero()[:, 0]
     mapped = loose[sample(len(loose), POINTS)]
     points = zip(flatten(z[mapped].numpy()).tolist(), clusters[mapped].tolist(), mapped.tolist(), strict=True)
-    folder = Path(__file__).parent
-    script = "\n".join((folder / name).read_text("utf-8") for name in ("corrections.js", "page.js"))
-    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(folder), autoescape=True, trim_blocks=True)
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return templates.get_template("page.html").render(
+    script = "\n".join((FOLDER / name).read_text("utf-8") for name in ("corrections.js", "page.js"))
+    return TEMPLATES.get_template("page.html").render(
         result=result,
         cards=[card for card in cards if card["size"] or not card["new"]],
         images=images,

@@ -77,26 +77,26 @@ def test_a_planted_mix_of_devices_is_caught():
 
 
 @pytest.mark.parametrize(("bf16", "precision", "dtype"), [(True, "bf16", torch.bfloat16), (False, "fp16", torch.float16)])
-def test_a_gpu_s_trunks_run_in_16_bits_and_the_run_goes_on_anywhere(bf16, precision, dtype, train, weights):
+def test_a_gpu_s_trunks_run_in_16_bits_and_the_run_goes_on_anywhere(bf16, precision, dtype, cold, weights):
     flags = "--precision", "auto", "--epochs", 1, "--views", 1, "--typos", 1
     with pretend(bf16=bf16):
         chosen = Features(Settings(image_encoder=str(weights / "dino"), device="cuda"))
         assert chosen.tower("image").trunk.blocks[0].fc1.weight.dtype == dtype
-        finished = train("ssr2", *flags, "--device", "cuda")
-    assert finished.log[0]["loss"] == pytest.approx(train.loop("ssr2", *flags[2:]).log[0]["loss"], rel=0.03)
+        finished = cold("ssr2", *flags, "--device", "cuda")
+    assert finished.log[0]["loss"] == pytest.approx(cold.loop("ssr2", *flags[2:]).log[0]["loss"], rel=0.03)
     assert {x.dtype for x in runs.section(finished.tensors, "model.tails").values()} == {torch.float32}
     (finished.folder / "results.json").unlink()
-    resumed = train("ssr2", *flags, out=finished.folder)
+    resumed = cold("ssr2", *flags, out=finished.folder)
     assert resumed.results["precision"] == precision and resumed.same_weights(finished)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_step_decodes_each_image_once(device, train, monkeypatch):
+def test_a_step_decodes_each_image_once(device, cold, monkeypatch):
     decoded, decode = [], images._decode_file
     monkeypatch.setattr(images, "_decode_file", lambda path, at_least: decoded.append((path, at_least)) or decode(path, at_least))
     with pretend():
-        train.loop("ssr2", "--epochs", 0, "--device", device)  # fills the cache of plain views
+        cold.loop("ssr2", "--epochs", 0, "--device", device)  # fills the cache of plain views
         decoded.clear()
-        train.loop("ssr2", "--epochs", 1, "--batch-size", 48, "--device", device)
+        cold.loop("ssr2", "--epochs", 1, "--batch-size", 48, "--device", device)
     for_views = [path for path, at_least in decoded if at_least == 64]
     assert 20 < len(for_views) == len(set(for_views))

@@ -39,9 +39,9 @@ def exported(folder):
     return sorted((images.content_hash(path), Path(path).parent.name) for path in data.list_images(folder))
 
 
-def test_a_run_and_further_photos(train, home, tmp_path):
+def test_a_run_and_further_photos(cold, home, tmp_path):
     burst = shutil.copy(home[1] / "class4/0.png", home[1] / "class4/copy.png")
-    finished = train.discover(*home)
+    finished = cold.discover(*home)
     assert list(finished.predictions[0]) == [*writing.COLUMNS, "outlier", "second", "duplicate_of"]
     assert finished.results["k"] == len(groups(finished)) == 5 and len(set(finished.results["names"])) == 5
     assert {row["path"]: row["duplicate_of"] for row in finished.predictions}[str(burst)] == str(home[1] / "class4/0.png")
@@ -128,9 +128,9 @@ def test_a_photo_with_two_labels_is_listed_and_unlabelled(as_csv, train, home, t
     assert (finished.results["n_labelled"], len(finished.predictions), finished.predictions[-1]["name"]) == (11, 41, "class0")
 
 
-def test_added_photos_leave_names_and_numbers_alone(train, home, tmp_path, monkeypatch, capsys):
+def test_added_photos_leave_names_and_numbers_alone(cold, home, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    first = train.discover(*home, out=tmp_path / "runs/discover-inbox-seed0")
+    first = cold.discover(*home, out=tmp_path / "runs/discover-inbox-seed0")
     rng = np.random.default_rng(5)
     for i in range(8):
         paint(home[1] / f"class5/{i}.png", 5, rng)
@@ -138,7 +138,7 @@ def test_added_photos_leave_names_and_numbers_alone(train, home, tmp_path, monke
     os.rename(home[1] / "class4/0.png", home[1] / "class4/renamed.png")
     capsys.readouterr()
 
-    train.discover(*home, "--previous", first.folder, out=first.folder)
+    cold.discover(*home, "--previous", first.folder, out=first.folder)
     second = type(first)(tmp_path / "runs/discover-inbox-seed0-2")
     assert "encoding 9 of 61 photos" in capsys.readouterr().err
     assert groups(second) - groups(first) == {("class5", "5", second.results["names"][5])}
@@ -187,12 +187,12 @@ def test_an_export_keeps_outliers_out_of_the_classes_and_takes_names_that_window
     assert (tmp_path / "two/night/night.png").exists()
 
 
-def test_a_round_takes_the_previous_one_s_flags_unless_it_is_given_others(train, home, tmp_path, capsys):
-    first = train.discover(*home, "--seed", 4, "--num-classes", 5)
+def test_a_round_takes_the_previous_one_s_flags_unless_it_is_given_others(cold, home, tmp_path, capsys):
+    first = cold.discover(*home, "--seed", 4, "--num-classes", 5)
     again = config.parse("discover", ["--previous", str(first.folder)])
     assert (again.labelled, again.unlabelled) == tuple(map(str, home)) and again.cache_dir == str(tmp_path / "cache")
     assert (again.seed, again.device, again.num_classes, again.out) == (4, "cpu", "auto", str(tmp_path / "discover-inbox-seed4"))
-    assert (again.encoders, again.vocabulary) == (first.results["settings"]["encoders"], str(train.weights / "tags.csv"))
+    assert (again.encoders, again.vocabulary) == (first.results["settings"]["encoders"], str(cold.weights / "tags.csv"))
     other = config.parse("discover", ["--previous", str(first.folder), "--seed", "0", "--encoders", "best"])
     assert (other.seed, other.encoders) == (0, "best")
     assert config.parse("vlc", ["--previous", str(first.folder)]).retriever == "backbone"
@@ -201,17 +201,17 @@ def test_a_round_takes_the_previous_one_s_flags_unless_it_is_given_others(train,
     assert "press Save" in capsys.readouterr().err
 
 
-def test_edited_tags_change_nothing(train, home, capsys):
-    first = train.discover(*home)
+def test_edited_tags_change_nothing(cold, home, capsys):
+    first = cold.discover(*home)
     for file in home[1].rglob("*.png"):
         tags = PngImagePlugin.PngInfo()
         tags.add_text("Comment", "holiday")
         Image.open(file).save(file, pnginfo=tags)
     capsys.readouterr()
-    second = train.discover(*home, "--previous", first.folder)
+    second = cold.discover(*home, "--previous", first.folder)
     assert "encoding" not in capsys.readouterr().err and names_of(second) == names_of(first) and groups(second) == groups(first)
     assert (second.results["since"]["added_photos"], second.results["since"]["moved_photos"]) == (0, 0)
-    assert train.discover(*home).predictions == first.predictions
+    assert cold.discover(*home).predictions == first.predictions
 
 
 def test_the_clusters_are_written_before_they_are_named(train, home, tmp_path):

@@ -108,20 +108,20 @@ def test_a_newer_format_is_refused(train):
     assert "upgrade" in refusal(train, "ssr2", out=file.parent)
 
 
-def test_damaged_cache_entries_are_rebuilt(train, tmp_path):
-    whole, before = train.loop("ssr2", "--seed", 0, small=True), snapshot(tmp_path / "cache")
+def test_damaged_cache_entries_are_rebuilt(cold, tmp_path):
+    whole, before = cold.loop("ssr2", "--seed", 0, small=True), snapshot(tmp_path / "cache")
     for i, (file, content) in enumerate(before.items()):
         file.write_bytes([content[:-7], bytes(len(content)), content][i % 3])
-    assert train.loop("ssr2", small=True).same_weights(whole)
+    assert cold.loop("ssr2", small=True).same_weights(whole)
     plain_views = [file for file in before if file.name.endswith("-0")]  # an augmented view is rebuilt only if it is drawn
     assert len(plain_views) == 96 and all(file.read_bytes() == before[file] for file in plain_views)
 
 
-def test_a_cache_that_would_not_fit_is_noticed_first(train, tmp_path, monkeypatch, capsys):
-    whole = train.loop("ssr2", "--seed", 0, small=True)
+def test_a_cache_that_would_not_fit_is_noticed_first(cold, tmp_path, monkeypatch, capsys):
+    whole = cold.loop("ssr2", "--seed", 0, small=True)
     assert "caching 96 views" in capsys.readouterr().err
     monkeypatch.setattr(cache.Store, "free_bytes", lambda self: 0)
-    assert train.loop("ssr2", "--cache-dir", tmp_path / "tight", small=True).same_weights(whole)
+    assert cold.loop("ssr2", "--cache-dir", tmp_path / "tight", small=True).same_weights(whole)
     assert "computed afresh" in capsys.readouterr().err and not list((tmp_path / "tight").glob("tokens-*"))
 
 
@@ -131,14 +131,14 @@ def test_a_cache_that_cannot_be_written_is_done_without(train, tmp_path, capsys)
     assert "cannot write to the cache" in capsys.readouterr().err
 
 
-def test_the_cache_follows_content_and_weights_not_names(train, tmp_path, capsys):
+def test_the_cache_follows_content_and_weights_not_names(cold, tmp_path, capsys):
     paint_classes(tmp_path / "copy/train", 6, 8)
-    train.loop("ssr2", small=True)
+    cold.loop("ssr2", small=True)
     capsys.readouterr()
     paint_classes(tmp_path / "copy/train", 1, 1, seed=5)
-    train.loop("ssr2", "--data-root", tmp_path / "copy", "--seed", 1, small=True)
+    cold.loop("ssr2", "--data-root", tmp_path / "copy", "--seed", 1, small=True)
     assert "image trunk: caching 2 views" in capsys.readouterr().err
-    train.loop("ssr2", "--precision", "bf16", small=True)
+    cold.loop("ssr2", "--precision", "bf16", small=True)
     assert "image trunk: caching 96 views" in capsys.readouterr().err
 
 

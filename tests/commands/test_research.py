@@ -72,7 +72,7 @@ def test_two_blocks_are_trained_and_restored(script, flags, train):
     ]
     assert any("earlier.0.fc1" in name for name in moved) and any("block.fc1" in name for name in moved)
     stored = np.load(after.folder / "embeddings.npz")
-    for modality, z in ssr2_vlc.load(after.folder, cache_dir=train.folder / "cache").embed(stored["paths"].tolist()).items():
+    for modality, z in ssr2_vlc.load(after.folder, cache_dir=train.cache).embed(stored["paths"].tolist()).items():
         np.testing.assert_allclose(z, stored[modality], atol=1e-3)
 
 
@@ -83,7 +83,7 @@ def test_more_blocks_than_the_tower_has_are_refused(train):
 @pytest.mark.parametrize(("script", "small"), [("ssr2", False), ("ssr2", True), ("vlc", False)])
 def test_a_loaded_run_embeds_and_predicts_paths_and_pil_images(script, small, train):
     finished = train(script, small=small)
-    run, paths = ssr2_vlc.load(finished.folder, cache_dir=train.folder / "cache"), [row["path"] for row in finished.predictions]
+    run, paths = ssr2_vlc.load(finished.folder, cache_dir=train.cache), [row["path"] for row in finished.predictions]
     assert isinstance(run.tails["image"], torch.nn.Module) and not run.training
     for photos in (paths, map(Path, paths), [Image.open(path) for path in paths]):
         assert [row["name"] for row in run.predict(photos)] == [row["name"] for row in finished.predictions]

@@ -69,13 +69,13 @@ def test_one_pass_over_an_image_serves_the_backbone_and_the_retriever(train, wei
     assert all(again[row["path"]] == row["name"] for row in finished.predictions)
 
 
-def test_a_long_lexicon_is_shortlisted_kept_and_the_same_when_warm(train, weights, trunk_rows, tmp_path, capsys):
+def test_a_long_lexicon_is_shortlisted_kept_and_the_same_when_warm(cold, weights, trunk_rows, tmp_path, capsys):
     (tmp_path / "tags.txt").write_text("\n".join(map(" ".join, itertools.product("abcdefghijklmnopq", repeat=3))))
     flags = *on_siglip(weights), "--tags", tmp_path / "tags.txt"
-    cold = train("ssr2", *flags)
+    first = cold("ssr2", *flags)
     assert "of 4,913 entries" in capsys.readouterr().err and 192 < sum(trunk_rows["text"]) < 4200
     trunk_rows["text"].clear()
-    assert train("ssr2", *flags).same_weights(cold) and not trunk_rows["text"]
+    assert cold("ssr2", *flags).same_weights(first) and not trunk_rows["text"]
 
 
 def test_an_image_only_backbone_borrows_the_text_encoder_as_retriever(train, weights, capsys):

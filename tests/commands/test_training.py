@@ -68,11 +68,11 @@ def test_scaling_a_tower_s_output_leaves_the_loss_alone(train, monkeypatch):
 
 @both_scripts
 @pytest.mark.parametrize("small", [False, True])
-def test_a_seed_gives_the_same_run_cold_and_warm(script, small, train):
-    cold, warm, other = train(script, small=small), train(script, small=small), train.loop(script, "--seed", 1, small=small)
-    assert cold.predictions == warm.predictions and cold.same_weights(warm) and not cold.same_weights(other)
+def test_a_seed_gives_the_same_run_cold_and_warm(script, small, cold):
+    first, warm, other = cold(script, small=small), cold(script, small=small), cold.loop(script, "--seed", 1, small=small)
+    assert first.predictions == warm.predictions and first.same_weights(warm) and not first.same_weights(other)
     local = {f.name for f in config.settings.FLAGS if f.metadata["script"] not in ("", script)} | set(config.settings.LOCAL)
-    assert set(cold.results["settings"]) == {f.name for f in config.settings.FLAGS} - local
+    assert set(first.results["settings"]) == {f.name for f in config.settings.FLAGS} - local
 
 
 @both_scripts

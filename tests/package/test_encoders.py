@@ -152,16 +152,24 @@ def with_lora(tail):
     return [layer for layer in tail.modules() if isinstance(layer, peft.tuners.lora.Linear)]
 
 
-def counterpart(model, parameter):
-    """The values and the gradient of the library's parameter, or of the part of one, that equals this one of ours.
+def pieces(tensor):
+    """The tensor, its halves and its thirds, and the transposes of them all."""
+    found = [tensor, *(piece for n in (2, 3) if len(tensor) % n == 0 for piece in tensor.chunk(n))]
+    return found + [piece.T for piece in found if piece.ndim == 2]
+
+
+def counterpart(model, ours):
+    """The library's parameter, and the index of its piece, that equals this one of ours.
 
     It is found by its values, so the test knows none of the libraries' attribute names.
     """
-    pieces = [(p.data, torch.zeros_like(p) if p.grad is None else p.grad) for p in model.parameters() if p.ndim and len(p) < 5000]
-    pieces += [pair for n in (2, 3) for p, g in pieces if len(p) % n == 0 for pair in zip(p.chunk(n), g.chunk(n), strict=True)]
-    pieces += [(p.T, g.T) for p, g in pieces if p.ndim == 2]
-    (found,) = ((p, g) for p, g in pieces if torch.equal(p, parameter))
+    candidates = [theirs for theirs in model.parameters() if theirs.ndim and theirs.numel() // ours.numel() in (1, 2, 3)]
+    (found,) = ((theirs, i) for theirs in candidates for i, piece in enumerate(pieces(theirs.data)) if torch.equal(piece, ours))
     return found
+
+
+def gradient(parameter):
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
 
 
 def compare(name, kind, size=32, splits=True, blocks=1, lora=False):
@@ -170,10 +178,12 @@ def compare(name, kind, size=32, splits=True, blocks=1, lora=False):
     tower.train_blocks(blocks, "")
     assert len(tower.tail.earlier) == blocks - 1
     adapters = with_lora(tower.tail) if lora else []
+    assert len(adapters) == 3 * blocks * lora
     pixels = torch.randint(256, (3, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     if kind == "image":
-        ours = tower.tail(tower.trunk(pixels))
-        torch.testing.assert_close(tower.tail.all_tokens(tower.trunk(pixels))[:, 0], ours, atol=1e-4, rtol=1e-4)
+        tokens = tower.trunk(pixels)
+        ours = tower.tail(tokens)
+        torch.testing.assert_close(tower.tail.all_tokens(tokens)[:, 0], ours, atol=1e-4, rtol=1e-4)
     else:
         trunk = TextTrunk(tower, "fp32")
         trunk.dtype = torch.float32
@@ -181,28 +191,35 @@ def compare(name, kind, size=32, splits=True, blocks=1, lora=False):
         ours = trunk(TEXTS).through(tower.tail)
 
     model, embed = reference(name, kind, pixels)
-    merged = {}  # the library gets W + B·A where we have an adapter
     if lora:
         model = copy.deepcopy(model)
-        for adapter in adapters:
-            matrix = counterpart(model, adapter.weight)[0]
-            merged[adapter] = matrix.add_(adapter.get_delta_weight("default").detach()).clone()
-    theirs = embed(model)
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
-    for module in (tower.tail, model):
-        module.zero_grad()
-    for z in (ours, theirs):
-        (F.normalize(z, dim=1) * unit(*z.shape).float()).sum().backward()
-
-    assert len(merged) == 3 * blocks * lora
-    for adapter, matrix in merged.items():
-        a, b, grad = adapter.lora_A["default"].weight, adapter.lora_B["default"].weight, counterpart(model, matrix)[1]
-        torch.testing.assert_close((a.grad, b.grad), (b.T @ grad, grad @ a.T), atol=1e-4, rtol=1e-4)
+    places = {adapter.weight: counterpart(model, adapter.weight) for adapter in adapters}
+    trained = []
     for title, parameter in tower.tail.named_parameters():
         is_ours_alone = "lora" in title or (title == "projection" and torch.equal(parameter, torch.eye(len(parameter))))
         if parameter.requires_grad and not is_ours_alone:
-            grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            torch.testing.assert_close(grad, counterpart(model, parameter)[1], atol=1e-4, rtol=1e-4)
+            trained.append(parameter)
+            places[parameter] = counterpart(model, parameter)
+    for adapter in adapters:  # the library gets W + B·A where we have an adapter
+        matrix, i = places[adapter.weight]
+        pieces(matrix.data)[i].add_(adapter.get_delta_weight("default").detach())
+    model.requires_grad_(False)  # so that its backward pass ends where ours does
+    for parameter, _ in places.values():
+        parameter.requires_grad_()
+
+    theirs = embed(model)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    for module, z in [(tower.tail, ours), (model, theirs)]:
+        module.zero_grad()
+        if z.requires_grad:
+            (F.normalize(z, dim=1) * unit(*z.shape).float()).sum().backward()
+
+    expected = {parameter: pieces(gradient(other))[i] for parameter, (other, i) in places.items()}
+    for parameter in trained:
+        torch.testing.assert_close(gradient(parameter), expected[parameter], atol=1e-4, rtol=1e-4)
+    for adapter in adapters:
+        a, b, grad = adapter.lora_A["default"].weight, adapter.lora_B["default"].weight, expected[adapter.weight]
+        torch.testing.assert_close((a.grad, b.grad), (b.T @ grad, grad @ a.T), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

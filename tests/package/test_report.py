@@ -40,12 +40,35 @@ CLASSES = """[...document.querySelectorAll("article:not(#suggested):not(#strays)
 ACTIONS = ["move", "new", "junk", "confirm", "off", "accept", "rename", "merge", "undo", "redo", "reload", "tab"]
 
 
+class Tabs:
+    """Lends a browser's tabs, since opening one takes longer than most tests do."""
+
+    def __init__(self, context):
+        self.context, self.free, self.errors = context, [], {}
+        context.set_default_timeout(20_000)
+
+    def lend(self):
+        """A tab, and the list to which its script's errors go."""
+        if not self.free:
+            new = self.context.new_page()
+            new.on("pageerror", lambda error: self.errors.get(new, []).append(error))
+            self.free.append(new)
+        tab = self.free.pop()
+        tab.bring_to_front()  # or the browser would hardly draw it
+        self.errors[tab] = []
+        return tab, self.errors[tab]
+
+    def take_back(self):
+        for tab in self.errors:
+            tab.evaluate("localStorage.clear()")
+            tab.goto("about:blank")
+        self.free += self.errors
+        self.errors = {}
+
+
 class Page:
     def __init__(self, context, finished):
-        self.page = context.new_page()
-        self.page.set_default_timeout(20_000)
-        self.errors = []
-        self.page.on("pageerror", lambda error: self.errors.append(error))
+        self.page, self.errors = context.lend()
         self.page.goto((finished.folder / "report.html").as_uri())
 
     def show_all(self):
@@ -115,10 +138,16 @@ def few_strays():
         yield
 
 
-@pytest.fixture
-def context(browser):
+@pytest.fixture(scope="module")
+def all_tabs(browser):
     with browser.new_context() as opened:
-        yield opened
+        yield Tabs(opened)
+
+
+@pytest.fixture
+def context(all_tabs):
+    yield all_tabs
+    all_tabs.take_back()
 
 
 @pytest.fixture(autouse=True)
@@ -389,8 +418,9 @@ def test_by_keyboard_alone(context, unchanged):
     assert report.saved() == corrected and not report.errors
 
 
-def test_in_a_narrow_window_the_bar_never_hides_the_focused_photo(shown):
-    page = shown.page
+def test_in_a_narrow_window_the_bar_never_hides_the_focused_photo(shown, request):
+    page, wide = shown.page, shown.page.viewport_size
+    request.addfinalizer(lambda: page.set_viewport_size(wide))
     page.set_viewport_size({"width": 340, "height": 480})
     page.locator("article figure").first.focus()
     for _ in range(15):
@@ -421,13 +451,7 @@ def test_the_saved_labels_are_what_the_person_said_whatever_happens(browser, fir
         paths = [path for path in classes[name] if '"' not in path]
         one, fresh = rng.choice(paths)[1:], f"name {step}"
         target = rng.choice([other for other in classes if other != name])
-        action = (
-            "round"
-            if step % 15 == 14
-            else rng.choice(
-                ["move", "new", "junk", "confirm", "off", "accept", "rename", "merge", "undo", "redo", "reload", "tab"]
-            )
-        )
+        action = "round" if step % 15 == 14 else rng.choice(ACTIONS)
         on_one = {"move": ("m", target), "new": ("m", fresh), "junk": ("j", "(junk)"), "confirm": ("c", name), "off": ("u", None)}
         on_class = {"accept": name, "rename": fresh, "merge": target}
 

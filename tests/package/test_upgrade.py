@@ -41,7 +41,8 @@ CLUSTERED_ANEW = ("ssr2-adaptive", "ssr2-kmeans", "vlc-kmeans", "discover")  # b
 RELEASES = {"d68a9cf": ["ssr2-fresh", "ssr2-adaptive", "vlc", "vlc-adaptive"], "effd5d1": list(CASES)}
 # Runs each command with the released code, and keeps a copy of the folder as it was after the first epoch.
 RELEASED_WORK = """
-import importlib, shutil, sys, predict, report, run
+import importlib, shutil, sys, models, predict, report, run
+models.ProjectionHead.__init__.__defaults__ = 256, 256, 0
 report.flatten = lambda z: z[:, :2]
 if "baselines" in sys.modules:
     sys.modules["baselines"].GCD_WIDTH = 512
