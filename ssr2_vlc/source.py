@@ -24,6 +24,7 @@ NEVER_HASHED = (
 )
 
 
+@functools.cache
 def commit() -> str | None:
     """The checkout's commit, or None for a copy that is not one."""
     if not (ROOT / ".git").exists():

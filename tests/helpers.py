@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import clip
 import numpy as np
 import pytest
 import torch
@@ -44,6 +45,11 @@ def roughen(model):
             if parameter.ndim == 1:
                 parameter.add_(0.1 * torch.randn_like(parameter))
     return model
+
+
+def save_clip(file, layers):
+    state = roughen(clip.model.CLIP(32, 32, layers, 128, 8, 77, 49408, 128, 2, layers)).half().state_dict()
+    torch.save(state | {"input_resolution": torch.tensor(32)}, file)  # the key that marks OpenAI's
 
 
 def paint(file, colour, rng):

@@ -31,8 +31,11 @@ def cifar_tree(root, name, labels, monkeypatch):
     (folder / ("batches.meta" if ten else "meta")).write_bytes(pickle.dumps(names))
 
 
-def miniature(root, name, monkeypatch):
-    """Two training images and one test image of each class. Returns each training image's file and class id, in pool order."""
+def miniature(root, name, monkeypatch, painted=True):
+    """Two training images and one test image of each class. Returns each training image's file and class id, in pool order.
+
+    Without `painted`, all are links to one picture.
+    """
     total, rng = data.DATASETS[name].total, np.random.default_rng(0)
     targets = [*range(total), *range(total)]
     rows = [(i, target, i < len(targets)) for i, target in enumerate([*targets, *range(total)])]
@@ -79,5 +82,9 @@ def miniature(root, name, monkeypatch):
         rows.sort(key=lambda row: (not row[2], row[1], f"{row[0]}.JPEG"))
         files, targets = [root / parts[train] / classes[c] / f"{i}.JPEG" for i, c, train in rows], sorted(targets)
     for file, (_, c, _) in zip(files, rows, strict=True):
-        paint(file, c, rng)
+        if painted or file == files[0]:
+            paint(file, c, rng)
+        else:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.hardlink_to(files[0])
     return [str(file) for file in files[: len(targets)]], targets

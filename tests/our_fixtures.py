@@ -6,17 +6,18 @@ import os
 import shutil
 import string
 
-import clip
 import hypothesis
 import processes
 import pytest
 import torch
 import transformers
-from helpers import LAYERS, Trainer, paint_classes, roughen
+from helpers import LAYERS, Trainer, paint_classes, roughen, save_clip
 
 from ssr2_vlc import baselines, encoders, system
 from ssr2_vlc.outputs import figures, report  # noqa: F401 (figures keeps the true map)
 
+NOUNS = ["fox", "frog", "jay", "lemon", "orchid", "iceberg", "kettle", "violin", "harbour", "meadow", "candle", "ladder"]
+NOUNS += ["class4", "class5"]  # as two new classes are called
 FEW_PROCESSES = {"fission.autostart": False, "dom.ipc.processPrelaunch.enabled": False, "dom.ipc.keepProcessesAlive.file": 1}
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -68,8 +69,7 @@ def save_siglip(folder, pieces):
 def weights(tmp_path_factory):
     folder = tmp_path_factory.mktemp("weights")
     torch.manual_seed(0)
-    state = roughen(clip.model.CLIP(32, 32, 2, 128, 8, 77, 49408, 128, 2, 2)).half().state_dict()
-    torch.save(state | {"input_resolution": torch.tensor(32)}, folder / "clip.pt")  # the key that marks OpenAI's
+    save_clip(folder / "clip.pt", layers=2)
 
     letters = [*string.ascii_lowercase, *(f"{c}</w>" for c in string.ascii_lowercase), "<|startoftext|>", "<|endoftext|>"]
     transformers.CLIPTokenizer(vocab={c: i for i, c in enumerate(letters)}, merges=[]).save_pretrained(folder / "hub-clip")
@@ -89,26 +89,10 @@ def weights(tmp_path_factory):
     for name, model in models.items():
         roughen(model).save_pretrained(folder / name)
 
-    nouns = [
-        "fox",
-        "frog",
-        "jay",
-        "lemon",
-        "orchid",
-        "iceberg",
-        "kettle",
-        "violin",
-        "harbour",
-        "meadow",
-        "candle",
-        "ladder",
-        "class4",
-        "class5",
-    ]
-    (folder / "tags.csv").write_text("".join(f"a photo of a {noun}\n" for noun in nouns))
-    (folder / "attributes.csv").write_text("".join(f'"{noun}, which has a smooth and shiny surface"\n' for noun in nouns))
+    (folder / "tags.csv").write_text("".join(f"a photo of a {noun}\n" for noun in NOUNS))
+    (folder / "attributes.csv").write_text("".join(f'"{noun}, which has a smooth and shiny surface"\n' for noun in NOUNS))
     save_siglip(folder / "siglip", pieces)
-    (folder / "captions.tsv").write_text("".join(f"https://example.org/{noun}.jpg\tThe {noun} at dawn\n" for noun in nouns))
+    (folder / "captions.tsv").write_text("".join(f"https://example.org/{noun}.jpg\tThe {noun} at dawn\n" for noun in NOUNS))
     return folder
 
 

@@ -9,6 +9,7 @@ whatever would make the host wait is counted. Kernels, their speed and NCCL are 
 """
 
 import contextlib
+import inspect
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -21,7 +22,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ssr2_vlc import training
 from ssr2_vlc.encoders.tower import Trunk
@@ -53,7 +53,11 @@ def _mark(tensor: Tensor, mark: str = "on_device", value: bool = True) -> Tensor
 
 
 def _tensors(nested: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+    if isinstance(nested, dict):
+        nested = list(nested.values())
+    if isinstance(nested, list | tuple):
+        return [tensor for part in nested for tensor in _tensors(part)]
+    return [nested] if isinstance(nested, Tensor) else []
 
 
 class Device:
@@ -66,9 +70,9 @@ class Device:
         self.inside_device_call = False  # where a tensor made from nothing is on the device too
 
     def wait(self, cause: str) -> None:
-        frames = (frame for frame in reversed(traceback.extract_stack()) if frame.filename != __file__)
-        frame = next(frame for frame in frames if "site-packages" not in frame.filename)
-        self.account.waits.append(f"{cause} at {Path(frame.filename).name}:{frame.lineno}")
+        places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
+        file, line = next((file, line) for file, line in places if file != __file__ and "site-packages" not in file)
+        self.account.waits.append(f"{cause} at {Path(file).name}:{line}")
 
     def move(self, tensor: Tensor, dtype: torch.dtype | None, non_blocking: bool) -> Tensor:
         """To the other side. MPS has no pinned memory, and its uploads are not counted."""

@@ -18,7 +18,7 @@ needs_annotations = pytest.mark.skipif(not ANNOTATIONS.exists(), reason="needs t
 
 @pytest.mark.parametrize("name", [*EXPECTED, "herbarium19"])
 def test_each_loader_reads_its_real_layout(name, tmp_path, monkeypatch):
-    files, targets = miniature(tmp_path, name, monkeypatch)
+    files, targets = miniature(tmp_path, name, monkeypatch, painted=False)
     split, spec = data.load_split(name, tmp_path), data.DATASETS[name]
     order = spec.order() if spec.order else list(range(spec.total))
     assert sorted(order) == list(range(spec.total))

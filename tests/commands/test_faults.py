@@ -41,13 +41,14 @@ def test_a_killed_run_goes_on_to_the_unbroken_run_s_end(script, small, train, tm
 @pytest.mark.parametrize(
     ("script", "flags", "file", "count"),
     [
-        ("ssr2", "--epochs 13", "checkpoint.safetensors", 13),  # in the middle of co-teaching
+        ("ssr2", "--epochs 4", "checkpoint.safetensors", 4),  # in the middle of co-teaching
         ("ssr2", "--curves", "report.html", 1),
         ("vlc", "--recipe adaptive", "checkpoint.safetensors", 2),
         ("vlc", "--curves", "results.json", 1),
     ],
 )
 def test_a_full_disk_stops_the_run_and_loses_nothing(script, flags, file, count, train, tmp_path, monkeypatch):
+    monkeypatch.setattr("train_ssr2.WARM_UP", 1)
     unbroken, write, seen = train(script, *flags.split()), files.write, []
 
     def filling(path, *parts, **options):

@@ -19,7 +19,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import LAYERS, refusal, roughen, unit
+from helpers import LAYERS, refusal, roughen, save_clip, unit
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -40,6 +40,7 @@ ODD_COLOURS = (0.3, 0.4, 0.5), (0.2, 0.3, 0.25)
 # One model's towers are compared one after the other, so each library reads it once.
 load_towers = functools.lru_cache(1)(encoders.load_towers)
 hub_model = functools.lru_cache(1)(lambda name: transformers.AutoModel.from_pretrained(name).eval())
+hub_tokenizer = functools.lru_cache(1)(transformers.AutoTokenizer.from_pretrained)
 open_clip_model = functools.lru_cache(1)(lambda address: open_clip.create_model(address).eval())
 
 
@@ -137,8 +138,7 @@ def zoo(tmp_path_factory):
     save_timm(folder / "timm-qk-norm", "vit_tiny_patch16_224", **small, qk_norm=True)
     save_timm(folder / "timm-resnet", "test_resnet")
     save_open_clip(folder / "open-clip")
-    state = roughen(clip.model.CLIP(32, 32, 3, 64, 8, 77, 49408, 64, 1, 3)).half().state_dict()
-    torch.save(state | {"input_resolution": torch.tensor(32)}, folder / "deep-clip.pt")
+    save_clip(folder / "deep-clip.pt", layers=3)
     save_open_clip(folder / "open-clip-quick", quick_gelu=True, vision={"ls_init_value": 0.5})
     save_open_clip(folder / "open-clip-odd", vision={"pool_type": "avg"}, text={"no_causal_mask": True, "pool_type": "last"})
     return folder
@@ -222,24 +222,15 @@ def compare(name, kind, size=32, splits=True, blocks=1, lora=False):
         torch.testing.assert_close((a.grad, b.grad), (b.T @ grad, grad @ a.T), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [(name, "image") for name in ("clip.pt", "hub-clip", "siglip", "dino")]
-    + [(name, "text") for name in ("clip.pt", "hub-clip", "siglip", "bert")],
-)
-def test_output_and_gradients_match_the_library(weights, name, kind):
-    compare(str(weights / name), kind)
-
-
 WITH_TEXT = ["deep-clip.pt", "hub-clip", "siglip", "open-clip"]
 WITHOUT_TEXT = ["dino", "dinov2", "registers-swiglu", "dinov3", "timm-vit", "timm-mean", "timm-siglip"]
 
 
-@pytest.mark.parametrize(("blocks", "lora"), [(2, False), (3, False), (1, True), (2, True)])
+@pytest.mark.parametrize(("blocks", "lora"), [(1, False), (2, False), (3, False), (1, True), (2, True)])
 @pytest.mark.parametrize(
     ("name", "kind"), [(name, "image") for name in WITH_TEXT + WITHOUT_TEXT] + [(name, "text") for name in [*WITH_TEXT, "bert"]]
 )
-def test_more_blocks_and_lora_match_the_library(weights, zoo, name, kind, blocks, lora):
+def test_output_and_gradients_match_the_library_with_more_blocks_and_lora_too(weights, zoo, name, kind, blocks, lora):
     (path,) = (folder / name for folder in (weights, zoo) if (folder / name).exists())
     compare(str(path), kind, 28 if name == "dinov2" else 32, blocks=blocks, lora=lora)
 
@@ -319,7 +310,8 @@ def test_other_backbones_train(script, name, zoo, train):
         *(("ViT-B/16", kind, 224) for kind in ("image", "text")),
     ],
 )
-def test_real_weights(name, kind, size):
+def test_real_weights(name, kind, size, monkeypatch):
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name, **options: hub_tokenizer(name))
     try:
         transformers.utils.cached_file(openai_clip.REPOSITORIES.get(name, name), "config.json")
     except OSError:
