@@ -43,6 +43,7 @@ def _execute(program, folder, log):
             del sys.modules[name]
     sys.path = [str(folder), *(path for path in sys.path if path and not _is_ours(path))]
     os.chdir(folder)
+    os.fsync = lambda descriptor: None
     exec(program, {"__name__": "__main__"})
 
 

@@ -312,6 +312,8 @@ def test_other_backbones_train(script, name, zoo, train):
 )
 def test_real_weights(name, kind, size, monkeypatch):
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name, **options: hub_tokenizer(name))
+    for drawing in ("normal_", "uniform_", "kaiming_uniform_", "xavier_uniform_"):  # the checkpoint replaces the values anyway
+        monkeypatch.setattr(torch.nn.init, drawing, lambda tensor, *arguments, **options: tensor)
     try:
         transformers.utils.cached_file(openai_clip.REPOSITORIES.get(name, name), "config.json")
     except OSError:
