@@ -6,7 +6,7 @@ SEEDS ?= 0
 install: .venv/installed
 
 test: .venv/installed
-	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 demo: .venv/installed
 	.venv/bin/python train_ssr2.py --preset small --dataset digits

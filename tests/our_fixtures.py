@@ -30,23 +30,32 @@ def pytest_collection_finish(session):
     session.config.add_cleanup(processes.start().close)
 
 
+def sharing_vocabularies(towers):
+    """A copy whose tables of tokens, which are most of the weights, stay in one place in memory."""
+    tables = [x for tower in towers.values() for x in tower.trunk.parameters() if x.numel() > 10**6]
+    return copy.deepcopy(towers, {id(x): torch.nn.Parameter(x.data, x.requires_grad) for x in tables})
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quick_runs(weights):
     """Spares the runs costs that have tests of their own: wide heads, the report's map, reading a model again, and fsync."""
-    load_towers, loaded = encoders.load_towers, {}
+    load_towers, drawing_nothing = encoders.load_towers, {}
+
+    @functools.lru_cache(20)
+    def load_from(random_state, name, flag, reading):
+        return load_towers(name, flag, reading), torch.get_rng_state()
 
     def load_once(name, flag="the encoder", reading=encoders.USUAL):
         if not name.startswith(str(weights)):
             return load_towers(name, flag, reading)
-        key = name, reading, torch.get_rng_state().numpy().tobytes()  # building a model draws random numbers
-        if key not in loaded:
-            if len(loaded) > 30:
-                loaded.clear()
-            loaded[key] = load_towers(name, flag, reading), torch.get_rng_state()
-        torch.set_rng_state(loaded[key][1])
-        towers = loaded[key][0]
-        vocabularies = [x for tower in towers.values() for x in tower.trunk.parameters() if x.numel() > 10**6]
-        return copy.deepcopy(towers, {id(x): torch.nn.Parameter(x.data, x.requires_grad) for x in vocabularies})  # one storage
+        if (name, reading) in drawing_nothing:
+            return sharing_vocabularies(drawing_nothing[name, reading])
+        before = torch.get_rng_state()  # building some models draws random numbers, and a seeded run must not notice the cache
+        towers, after = load_from(before.numpy().tobytes(), name, flag, reading)
+        if torch.equal(before, after):
+            drawing_nothing[name, reading] = towers
+        torch.set_rng_state(after)
+        return sharing_vocabularies(towers)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(baselines, "GCD_WIDTH", 512)
