@@ -125,12 +125,17 @@ def cold(weights, colours, tmp_path):
     return Trainer(weights, colours, tmp_path)
 
 
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
 @pytest.fixture
-def train(weights, colours, tmp_path, shared_trainer, request):
+def train(weights, colours, tmp_path, shared_cache, request):
     """Shares a cache with the other tests, unless this one patches code, and so might spoil it."""
     if "monkeypatch" in request.fixturenames:
         return Trainer(weights, colours, tmp_path)
-    return Trainer(weights, colours, tmp_path, shared_trainer.cache)
+    return Trainer(weights, colours, tmp_path, shared_cache)
 
 
 @pytest.fixture(scope="module")

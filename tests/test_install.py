@@ -53,7 +53,7 @@ def install(site, *what):
     assert sorted(file.name for file in (site / "bin").iterdir()) == sorted(COMMANDS)
 
 
-def test_a_wheel_holds_the_checkout_s_files_and_runs_outside_it(train, tmp_path):
+def test_a_wheel_holds_the_checkout_s_files_and_runs_outside_it(cold, tmp_path):
     checkout = copy_of_the_checkout(tmp_path / "checkout")
     (checkout / "my_plots.py").write_text("import data")
     subprocess.run([*PIP, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, checkout], check=True)
@@ -69,14 +69,14 @@ def test_a_wheel_holds_the_checkout_s_files_and_runs_outside_it(train, tmp_path)
     site = tmp_path / "site"
     install(site, wheel)
     (tmp_path / "data.py").write_text("raise ImportError('a module of the user with the same name')")
-    flags = {method: train.flags(method, out=tmp_path / method, small=True) for method in ("ssr2", "vlc")}
-    photos_flags = ["--labelled", str(train.colours / "train"), "--unlabelled", str(train.colours / "test"), "--retriever", ""]
+    flags = {method: cold.flags(method, out=tmp_path / method, small=True) for method in ("ssr2", "vlc")}
+    photos_flags = ["--labelled", str(cold.colours / "train"), "--unlabelled", str(cold.colours / "test"), "--retriever", ""]
     local = ["--cache-dir", "cache", "--device", "cpu"]
     calls = {
         "train-ssr2": flags["ssr2"],
         "train-vlc": flags["vlc"],
-        "gcd-discover": [*photos_flags, *local, "--encoders", f"{train.weights / 'dinov2'}@28", "--out", "sorted"],
-        "gcd-predict": ["ssr2", str(train.colours / "test/class1"), "--out", "new.csv", *local],
+        "gcd-discover": [*photos_flags, *local, "--encoders", f"{cold.weights / 'dinov2'}@28", "--out", "sorted"],
+        "gcd-predict": ["ssr2", str(cold.colours / "test/class1"), "--out", "new.csv", *local],
         "gcd-eval": ["--published", "flowers"],
     }
     code = f"""
@@ -99,7 +99,7 @@ runpy.run_module(module, run_name="__main__")
     assert "93.5 ± 0.4" in python(code, cwd=tmp_path)
     for method in flags:
         installed = Finished(tmp_path / method)
-        assert installed.same_weights(train.loop(method, small=True))  # though that process hashes strings in another order
+        assert installed.same_weights(cold.loop(method, small=True))  # though that process hashes strings in another order
         result = installed.results
         assert result["all"] >= 95 and result["code"] == source.code_hash(config.parse(method, flags[method]))
     assert all(f"/{row['name']}/" in row["path"] for row in Finished(tmp_path / "sorted").predictions)

@@ -126,9 +126,9 @@ def test_a_cache_that_would_not_fit_is_noticed_first(cold, tmp_path, monkeypatch
     assert "computed afresh" in capsys.readouterr().err and not list((tmp_path / "tight").glob("tokens-*"))
 
 
-def test_a_cache_that_cannot_be_written_is_done_without(train, tmp_path, capsys):
+def test_a_cache_that_cannot_be_written_is_done_without(cold, tmp_path, capsys):
     (tmp_path / "blocked").touch()
-    assert train.loop("ssr2", "--cache-dir", tmp_path / "blocked", small=True).same_weights(train.loop("ssr2", small=True))
+    assert cold.loop("ssr2", "--cache-dir", tmp_path / "blocked", small=True).same_weights(cold.loop("ssr2", small=True))
     assert "cannot write to the cache" in capsys.readouterr().err
 
 
@@ -143,11 +143,11 @@ def test_the_cache_follows_content_and_weights_not_names(cold, tmp_path, capsys)
     assert "image trunk: caching 96 views" in capsys.readouterr().err
 
 
-def test_two_runs_fill_one_cache_at_once(train, tmp_path):
+def test_two_runs_fill_one_cache_at_once(cold, tmp_path):
     outs = [tmp_path / "a", tmp_path / "b"]
-    flags = [train.flags("ssr2", "--cache-dir", tmp_path / "both", out=out, small=True) for out in outs]
+    flags = [cold.flags("ssr2", "--cache-dir", tmp_path / "both", out=out, small=True) for out in outs]
     succeed(*(command("train_ssr2", each) for each in flags))
-    alone = train.loop("ssr2", small=True)
+    alone = cold.loop("ssr2", small=True)
     assert all(Finished(out).same_weights(alone) for out in outs)
 
 

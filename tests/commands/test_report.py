@@ -67,8 +67,8 @@ class Tabs:
 
 
 class Page:
-    def __init__(self, context, finished):
-        self.page, self.errors = context.lend()
+    def __init__(self, tabs, finished):
+        self.page, self.errors = tabs.lend()
         self.page.goto((finished.folder / "report.html").as_uri())
 
     def show_all(self):
@@ -145,7 +145,7 @@ def all_tabs(browser):
 
 
 @pytest.fixture
-def context(all_tabs):
+def tabs(all_tabs):
     yield all_tabs
     all_tabs.take_back()
 
@@ -182,8 +182,8 @@ def unchanged(weights, colours, tmp_path_factory):
 
 
 @pytest.fixture
-def shown(context, unchanged):
-    page = Page(context, unchanged)
+def shown(tabs, unchanged):
+    page = Page(tabs, unchanged)
     page.show_all()
     yield page
     assert not page.errors
@@ -193,8 +193,8 @@ def whole(folder):
     return [f"{folder}/{i}.png" for i in range(8)]
 
 
-def test_every_kind_of_correction_is_honoured_in_three_rounds(first, context, tmp_path):
-    page = Page(context, first)
+def test_every_kind_of_correction_is_honoured_in_three_rounds(first, tabs, tmp_path):
+    page = Page(tabs, first)
     page.show_all()
     guess = {c: page.name_of(f"inbox/class{c}/0.png") for c in range(6)}
     assert page.photo("inbox/class0/0.png").locator(".frames").text_content() == "×2"
@@ -233,11 +233,11 @@ def test_every_kind_of_correction_is_honoured_in_three_rounds(first, context, tm
     assert [guess[4], "=both", 8] in since["moves"] or [guess[3], "=both", 8] in since["moves"]
     assert [guess[5], "half", 2] in since["moves"] and ["class0", BOLD, 1] in since["moves"] and since["added_photos"] == 0
 
-    again = Page(context, second)
+    again = Page(tabs, second)
     assert f"{guess[2]} is now called {SCRIPT}" in again.page.inner_text("body") and "half split from" in again.page.content()
     assert again.saved() == page.saved()
     again.on("inbox/class1/0.png", "c")
-    assert Page(context, again.next_round()).said() == expected | {"class1/0.png": BOLD}
+    assert Page(tabs, again.next_round()).said() == expected | {"class1/0.png": BOLD}
 
 
 def test_the_browser_downloads_the_file_that_the_command_names(shown, downloads):
@@ -273,8 +273,8 @@ def test_a_class_called_na_is_saved_as_a_class(shown):
     assert shown.said() == {"class3/0.png": "NA"} and "'NA" in shown.page.evaluate(SAVE)[1]
 
 
-def test_a_class_that_got_one_photo_is_held_by_anchors_that_stay_guesses(first, context):
-    page = Page(context, first)
+def test_a_class_that_got_one_photo_is_held_by_anchors_that_stay_guesses(first, tabs):
+    page = Page(tabs, first)
     page.show_all()
     name = page.name_of("class2/0.png")
     page.on("class3/0.png", "m", name)
@@ -282,7 +282,7 @@ def test_a_class_that_got_one_photo_is_held_by_anchors_that_stay_guesses(first, 
         finished = page.next_round()
         rows = [row for row in finished.predictions if "/class2/" in row["path"]]
         assert {row["name"] for row in rows} == {name} and all(float(row["confidence"]) < 1 for row in rows)
-        page = Page(context, finished)
+        page = Page(tabs, finished)
         assert page.said() == {"class3/0.png": name} and finished.results["n_labelled"] == 9
 
 
@@ -301,16 +301,16 @@ def test_merge_needs_a_class_and_rename_a_free_name_and_split_parts_what_merge_j
     assert shown.said() == dict.fromkeys(whole("class2"), "apart")
 
 
-def test_split_shows_its_choice_and_leaves_out_what_was_sorted_by_hand(context, unchanged):
-    page = Page(context, unchanged)
+def test_split_shows_its_choice_and_leaves_out_what_was_sorted_by_hand(tabs, unchanged):
+    page = Page(tabs, unchanged)
     before = page.saved()
     page.page.locator("#c0 button", has_text="Split").dispatch_event("click")
     chosen = [photo.get_attribute("title") for photo in page.page.locator("#c0 figure[aria-checked=true]").all()]
     assert page.status() == f"{len(chosen)} selected" and all("/inbox/" in path for path in chosen) and page.saved() == before
 
 
-def test_two_tabs_keep_each_other_s_corrections(shown, context, unchanged):
-    other = Page(context, unchanged)
+def test_two_tabs_keep_each_other_s_corrections(shown, tabs, unchanged):
+    other = Page(tabs, unchanged)
     other.show_all()
     shown.on("class2/0.png", "m", "one")
     other.on("class3/0.png", "m", "two")
@@ -319,8 +319,8 @@ def test_two_tabs_keep_each_other_s_corrections(shown, context, unchanged):
         assert tab.said() == {"class2/0.png": "one", "class3/0.png": "two"}
 
 
-def test_corrections_outlast_a_renaming_that_gives_their_names_to_other_classes(first, context, train, tmp_path):
-    page = Page(context, first)
+def test_corrections_outlast_a_renaming_that_gives_their_names_to_other_classes(first, tabs, train, tmp_path):
+    page = Page(tabs, first)
     page.show_all()
     name = page.name_of("class2/0.png")
     page.on("class3/0.png", "m", name)
@@ -335,33 +335,33 @@ def test_corrections_outlast_a_renaming_that_gives_their_names_to_other_classes(
     assert page.page.locator("article:not([hidden]) h3").all_text_contents().count(name) == 1
 
 
-def test_labels_follow_moved_photos_and_outlast_missing_ones_and_conflicts(first, context, tmp_path, capsys):
-    page = Page(context, first)
+def test_labels_follow_moved_photos_and_outlast_missing_ones_and_conflicts(first, tabs, tmp_path, capsys):
+    page = Page(tabs, first)
     page.press("class2/0.png", "Rename", "mine")
     (tmp_path / "inbox/class2").rename(tmp_path / "inbox/renamed")
     (tmp_path / "inbox/renamed/0.png").rename(tmp_path / "away.png")
-    page = Page(context, page.next_round())
+    page = Page(tabs, page.next_round())
     assert "1 labelled photos are missing" in capsys.readouterr().err and "class2/0.png" in page.page.inner_text("body")
     assert page.said() == dict.fromkeys(["class2/0.png", *whole("renamed")[1:]], "mine")
 
     page.press("renamed/1.png", "Rename", "ours")
     (tmp_path / "away.png").rename(tmp_path / "inbox/back.png")
-    assert Page(context, page.next_round()).said() == dict.fromkeys(["back.png", *whole("renamed")[1:]], "ours")
+    assert Page(tabs, page.next_round()).said() == dict.fromkeys(["back.png", *whole("renamed")[1:]], "ours")
 
 
-def test_both_labels_of_a_conflict_are_saved_until_it_is_corrected(train, context, tmp_path):
+def test_both_labels_of_a_conflict_are_saved_until_it_is_corrected(train, tabs, tmp_path):
     paint_classes(tmp_path / "sorted", 2, 4)
     paint_classes(tmp_path / "inbox", 2, 4, seed=1)
     shutil.copy(tmp_path / "sorted/class0/0.png", tmp_path / "sorted/class1/same.png")
-    page = Page(context, train.discover(tmp_path / "sorted", tmp_path / "inbox"))
+    page = Page(tabs, train.discover(tmp_path / "sorted", tmp_path / "inbox"))
     page.show_all()
     assert len(page.saved()) == 9
     page.on("sorted/class1/same.png", "m", "class0")
     assert len(page.saved()) == 8 and (str(tmp_path / "sorted/class1/same.png"), "class0") in page.saved()
 
 
-def test_outliers_and_junk_stay_in_sight_and_the_headings_and_the_map_follow(first, context):
-    page = Page(context, first)
+def test_outliers_and_junk_stay_in_sight_and_the_headings_and_the_map_follow(first, tabs):
+    page = Page(tabs, first)
     assert page.card("night.png").get_attribute("id") == "strays" and page.page.inner_text("h1") == "4 new and 2 known classes"
     nearest = page.photo("night.png").locator("figcaption").text_content().removesuffix("?")
     page.on("night.png", "c")
@@ -373,14 +373,14 @@ def test_outliers_and_junk_stay_in_sight_and_the_headings_and_the_map_follow(fir
     page.on("sorted/class0/0.png", "j")
     assert page.page.inner_text("h1") == page.page.title() == "3 new and 2 known classes"
     assert page.page.locator('.map a[href="#c1"]').count() >= 9 + 8
-    again = Page(context, page.next_round())
+    again = Page(tabs, page.next_round())
     assert again.card("sorted/class0/0.png").get_attribute("id") == "junk"
     again.on("sorted/class0/0.png", "m", BOLD)
     assert [label for path, label in again.saved() if path.endswith("sorted/class0/0.png")] == [BOLD]
 
 
-def test_by_keyboard_alone(context, unchanged):
-    report = Page(context, unchanged)
+def test_by_keyboard_alone(tabs, unchanged):
+    report = Page(tabs, unchanged)
     page, keys = report.page, report.page.keyboard
     is_stop = "(element) => element.tabIndex >= 0 && !element.disabled && !element.closest('dialog')"
     assert page.evaluate(f"[...document.querySelectorAll('a, button, figure')].filter({is_stop}).length") < 20
@@ -428,11 +428,11 @@ def test_in_a_narrow_window_the_bar_never_hides_the_focused_photo(shown, request
         page.wait_for_function("document.activeElement.getBoundingClientRect().bottom <= bar.getBoundingClientRect().top")
 
 
-def test_the_saved_labels_are_what_the_person_said_whatever_happens(browser, first, context, tmp_path):
+def test_the_saved_labels_are_what_the_person_said_whatever_happens(browser, first, tabs, tmp_path):
     """The person knows a photo by its content, and a class by the name that the page shows."""
     rng, finished, inbox = random.Random(int(browser.browser_type.name == "firefox")), first, tmp_path / "inbox"
-    tabs = [Page(context, finished)]
-    history = [{content_hash(path): label for path, label in tabs[0].saved()}]  # what was said, after each correction
+    open_tabs = [Page(tabs, finished)]
+    history = [{content_hash(path): label for path, label in open_tabs[0].saved()}]  # what was said, after each correction
     redoable, known = [], {}
 
     def content(path):
@@ -445,7 +445,7 @@ def test_the_saved_labels_are_what_the_person_said_whatever_happens(browser, fir
         return dict(tab.page.evaluate(CLASSES))
 
     for step in range(45):
-        tab, said = rng.choice(tabs), dict(history[-1])
+        tab, said = rng.choice(open_tabs), dict(history[-1])
         classes = look(tab)
         name = rng.choice([name for name in classes if name != "(junk)"])
         paths = [path for path in classes[name] if '"' not in path]
@@ -473,15 +473,15 @@ def test_the_saved_labels_are_what_the_person_said_whatever_happens(browser, fir
         elif action == "reload":
             tab.page.reload()
         elif action == "tab":
-            tabs = [tab, Page(context, finished)]
+            open_tabs = [tab, Page(tabs, finished)]
         elif action == "round":
             for path, _ in tab.saved():
                 content(path)
             folder = rng.choice(sorted(inbox.glob("*/")))
             os.rename(folder, inbox / f"renamed-{step}")
             finished = tab.next_round()
-            tabs, history, redoable = [Page(context, finished)], history[-1:], []
-            tab = tabs[0]
+            open_tabs, history, redoable = [Page(tabs, finished)], history[-1:], []
+            tab = open_tabs[0]
         if action in on_one or action in on_class:
             history.append({photo: label for photo, label in said.items() if label})
             redoable = []
@@ -489,11 +489,11 @@ def test_the_saved_labels_are_what_the_person_said_whatever_happens(browser, fir
         assert not tab.errors
 
 
-def test_every_photo_can_be_seen_from_its_file(train, context, tmp_path, monkeypatch):
+def test_every_photo_can_be_seen_from_its_file(train, tabs, tmp_path, monkeypatch):
     monkeypatch.setattr("ssr2_vlc.outputs.report.THUMBNAILS", 8)
     paint_classes(tmp_path / "sorted", 2, 4)
     paint_classes(tmp_path / "inbox/100% #1?", 3, 30, seed=1)
-    page = Page(context, train.discover(tmp_path / "sorted", tmp_path / "inbox")).page
+    page = Page(tabs, train.discover(tmp_path / "sorted", tmp_path / "inbox")).page
     while (more := page.get_by_role("button", name="Show all")).count():
         more.first.click()
     photos = page.locator("article:not(#suggested) figure")
