@@ -156,7 +156,7 @@ FLAGS = [f for f in fields(Settings) if f.metadata]
 
 
 def flags_of(script: str) -> list[str]:
-    shared = set(_OF_DISCOVER.split()) if script == "discover" else {f.name for f in FLAGS}
+    shared = _OF_DISCOVER.split() if script == "discover" else [f.name for f in FLAGS]
     return [f.name for f in FLAGS if f.metadata["script"] == script or (not f.metadata["script"] and f.name in shared)]
 
 
