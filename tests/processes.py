@@ -11,11 +11,10 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from subprocess import CompletedProcess
 
-import torch
+from helpers import ROOT
 
-ROOT = Path(__file__).parent.parent
 FORK = multiprocessing.get_context("fork")
 LIBRARIES = [
     "sklearn.manifold",
@@ -24,19 +23,14 @@ LIBRARIES = [
 ]
 
 
-class Ended(NamedTuple):
-    code: int  # the exit status
-    output: str
-
-
 def _is_ours(path):
     return Path(path).is_relative_to(ROOT) and "site-packages" not in str(path)
 
 
-def _execute(program, folder, log):
-    with open(log, "w", encoding="utf-8") as stream:
-        os.dup2(stream.fileno(), 1)
-        os.dup2(stream.fileno(), 2)
+def _execute(program, folder, logs):
+    for descriptor, log in enumerate(logs, start=1):
+        with open(log, "wb") as stream:
+            os.dup2(stream.fileno(), descriptor)
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     for name, module in list(sys.modules.items()):
         if _is_ours(vars(module).get("__file__") or "/"):
@@ -51,11 +45,7 @@ def _serve(requests, other_end):
     other_end.close()  # so that this process ends with the tests, however they end
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:
-            programs, folder, logs, threads = requests.recv()
-            torch.set_num_threads(threads)
-            processes = [
-                FORK.Process(target=_execute, args=(each, folder, log)) for each, log in zip(programs, logs, strict=True)
-            ]
+            processes = [FORK.Process(target=_execute, args=job) for job in requests.recv()]
             for process in processes:
                 process.start()
             for process in processes:
@@ -78,17 +68,20 @@ def start():
 def at_once(*programs, folder=ROOT):
     """Run some Python programs side by side, in `folder`."""
     with tempfile.TemporaryDirectory() as scratch:
-        logs = [Path(scratch, str(i)) for i in range(len(programs))]
-        connection.send((programs, folder, logs, torch.get_num_threads()))
-        return [Ended(code, log.read_text(encoding="utf-8")) for code, log in zip(connection.recv(), logs, strict=True)]
+        jobs = [(program, folder, [Path(scratch, f"{i}.out"), Path(scratch, f"{i}.err")]) for i, program in enumerate(programs)]
+        connection.send(jobs)
+        return [
+            CompletedProcess(program, code, *(log.read_text(encoding="utf-8") for log in logs))
+            for (program, _, logs), code in zip(jobs, connection.recv(), strict=True)
+        ]
 
 
 def succeed(*programs, folder=ROOT):
-    """What they print."""
+    """What they print to stdout."""
     ended = at_once(*programs, folder=folder)
-    for code, output in ended:
-        assert code == 0, output
-    return "".join(output for _, output in ended)
+    for done in ended:
+        assert done.returncode == 0, done.stderr
+    return "".join(done.stdout for done in ended)
 
 
 def command(module, flags):

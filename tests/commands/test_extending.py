@@ -53,7 +53,7 @@ def test_every_example_runs(train, colours, tmp_path):
         )
     example = from_python.replace('device="cpu"', f'device="cpu", cache_dir="{tmp_path}"')
     output = succeed(f"commands = {[*seeds, table]!r}\nexample = {example!r}{DRIVER}", folder=code)
-    assert re.search(r"my-loss \(ssr2\) +3 ", output) and "torch.Size([128, 32])\n" in output
+    assert re.search(r"my-loss \(ssr2\) +3 ", output) and output.endswith("torch.Size([128, 32])\n")
 
     first, second = map(Finished, folders[:2])
     assert first.log[0]["uniformity"] < 0 and (first.results["n_old"], first.results["k"]) == (20, 40)

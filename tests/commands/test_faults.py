@@ -30,7 +30,7 @@ files.write = dying
 def test_a_killed_run_goes_on_to_the_unbroken_run_s_end(script, small, train, tmp_path, capsys):
     flags, out = ("--epochs", 4, "--momentum", 0.9), tmp_path / "killed"
     (killed,) = at_once(DYING + command(f"train_{script}", train.flags(script, *flags, out=out, small=small)))
-    assert killed.code == -signal.SIGKILL, killed.output
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
     resumed = train(script, *flags, out=out, small=small)
     assert "going on after epoch 2" in capsys.readouterr().err
     unbroken = train(script, *flags, small=small)

@@ -211,7 +211,7 @@ def compare(name, kind, size=32, splits=True, blocks=1, lora=False):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     for module, z in [(tower.tail, ours), (model, theirs)]:
         module.zero_grad()
-        if z.requires_grad:
+        if z is ours or places:  # a wholly frozen model has no gradient to compare
             (F.normalize(z, dim=1) * unit(*z.shape).float()).sum().backward()
 
     expected = {parameter: pieces(gradient(other))[i] for parameter, (other, i) in places.items()}
