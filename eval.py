@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import linear_sum_assignment
+from scipy.special import entr
 from sklearn import metrics
 
 _HERE = Path(__file__).parent  # a checkout, or the installed package
@@ -120,6 +121,19 @@ def variance_ratio(z: ArrayLike, labels: ArrayLike) -> float:
         between += len(members) * float(((members.mean(0) - mean) ** 2).sum())
         within += float(((members - members.mean(0)) ** 2).sum())
     return between / max(within, 1e-12)
+
+
+def effective_rank(z: ArrayLike, labels: ArrayLike) -> float | None:
+    """The mean over the classes of exp(H(σ/Σσ)), with σ the singular values of a class's rows of z (N, d) (Roy and Vetterli).
+
+    It is 1 if a class is one point, and at most the class's size or d. None for no rows.
+    """
+    ranks = []
+    for members in _by_class(*_rows_and_labels(z, labels)):
+        singular_values = np.linalg.svd(members, compute_uv=False)
+        shares = singular_values / max(singular_values.sum(), 1e-12)
+        ranks.append(np.exp(entr(shares).sum()))
+    return float(np.mean(ranks)) if ranks else None
 
 
 def _silhouette(z: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> float | None:

@@ -9,7 +9,7 @@ Defaults in [brackets] are the paper preset's; the method, dataset, preset and r
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,17 +17,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssr2_vlc import adaptive, baselines, config, experiment, losses, system, training
+from ssr2_vlc.cluster import class_means
 from ssr2_vlc.config import Settings
 from ssr2_vlc.encoders.tower import Tail
 from ssr2_vlc.features.cache import CachedImages
 from ssr2_vlc.features.retrieval import RetrievedText
 from ssr2_vlc.features.text import Prompts
+from ssr2_vlc.fusion import Fusion
 from ssr2_vlc.models import Classifier, vote
 from ssr2_vlc.outputs import Outcome
 
 Modal = dict[str, Tensor]  # a tensor for "image" and, except in SimGCD, one for "text"
 WARM_UP = 11  # the epoch, counted from 0, from which text teaches image and unlabelled images are compressed
 MUTUAL = 16  # and from which image teaches text too
+ROW_LENGTH = 3**-0.5  # of a classifier's random rows. It sets how fast a row turns
 
 
 class Model(nn.Module):
@@ -71,6 +74,19 @@ def embeddings(tails: Any, images: CachedImages, prompts: Prompts | None) -> Mod
     if prompts:
         z["text"] = prompts.embed(tails["text"])
     return z
+
+
+@torch.no_grad()
+def start_from_clusters(model: Model, z: Modal, clusters: Tensor, kept: Mapping[str, list[int]]) -> None:
+    """Our departure: a classifier's row for each of the clusters (N,) is its mean, less the mean of all embeddings z (N, d).
+
+    From random rows, some new classes get joined for good. The rows that are `kept` from --init-from stay.
+    """
+    for modality, classifier in model.classifiers.items():
+        means = class_means(z[modality] - z[modality].mean(0), clusters, len(classifier.weight))[0]
+        is_set = means.norm(dim=1) > 1e-5  # an empty cluster has no direction, nor has text that is the same for all
+        is_set[kept.get(modality, [])] = False
+        classifier.weight[is_set] = ROW_LENGTH * F.normalize(means[is_set], dim=1).to(classifier.weight.device)
 
 
 def loss_terms(
@@ -121,8 +137,8 @@ class CoTeaching:
         self.model = model
         self.labels = labels
         self.per_class = int(0.6 * int((labels < 0).sum()) / k)
-        self.figures: dict[str, float] = {}  # for the log
-        self.summary: dict[str, Any] = {}  # for results.json
+        self.trust = dict.fromkeys(model.classifiers, 1 / len(model.classifiers))
+        self.summary: dict[str, Any] = {"trust": self.trust}  # for results.json
 
     def pseudo_labels(self, epoch: int, embed: Callable[[int], Modal]) -> Modal:
         """For each student modality (N,): its teacher's ⌊0.6·N_unlabelled/K⌋ most confident unlabelled images of each class."""
@@ -134,9 +150,6 @@ class CoTeaching:
             chosen = losses.select_confident(self.model.classifiers[teacher].in_blocks(z[teacher][unlabelled]), self.per_class)
             pseudo_labels[student] = torch.full_like(self.labels, -1).masked_scatter(unlabelled, chosen.cpu())
         return pseudo_labels
-
-    def trust(self, z: Modal) -> dict[str, float]:
-        return dict.fromkeys(z, 1 / len(z))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -155,7 +168,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         tails = {modality: tower.tail for modality, tower in towers.items()}
         frozen = tokens.map(functools.partial(embeddings, tails), text.prompts)
-        pretrained = images.embed(tails["image"])
         k = run.number_of_classes(frozen.pool["image"])
         model = Model(settings, tails, k).to(features.device)
         run.initialise(model)
@@ -167,13 +179,25 @@ def main(argv: Sequence[str] | None = None) -> None:
             return embeddings(tails, images, prompts)
 
         def predict(z: Modal) -> tuple[Tensor, Tensor]:
-            return vote(model.classifiers, z, teacher.trust(z), adaptive.vote_temperature(settings))
+            return vote(model.classifiers, z, teacher.trust, adaptive.vote_temperature(settings))
 
         teacher: CoTeaching | adaptive.Teacher = CoTeaching(model, pool.labels, k)
         if settings.recipe == "adaptive":
-            teacher = adaptive.Teacher(settings, model, pool, k)
-            changes = teacher.initialise(images, prompts, pretrained, inherited)  # of the image projection and the classifiers
-            settings = run.adjust(changes)
+            teacher = adaptive.Teacher(settings, model, pool, k, frozen.pool)
+            if not inherited:
+                teacher.whiten(images)
+
+        untrained = {}
+        if settings.start == "clusters":
+            first = tokens.map(functools.partial(embeddings, tails), text.prompts)
+            fusion = Fusion.of(first.pool, teacher.trust)
+            start = adaptive.discover(settings, fusion(first.pool), pool, k)
+            if inherited:
+                start = start.numbered_as(vote(model.classifiers, {"image": first.pool["image"]}, teacher.trust)[0], pool.labels)
+            start_from_clusters(model, first.pool, start.answers.clusters, inherited)
+            untrained["start"] = (start.model.sort(fusion(first.scored)) if settings.inductive else start.answers).clusters
+        if isinstance(teacher, adaptive.Teacher):
+            settings = run.adjust(teacher.begin(start))
         optimizer = training.make_optimizer(settings, model)
         log = training.LossLog(settings, run.board)
 
@@ -182,12 +206,12 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run.record_curves(epoch, embed(epoch), predict(embed(epoch))[0])
             training.set_rates(optimizer, settings, epoch)
             pool_pseudo_labels = teacher.pseudo_labels(epoch, embed)
-            draws = training.draw_epoch(settings, teacher.labels, epoch)
+            draws = training.draw_epoch(settings, pool.labels, epoch)
             log.start(epoch, len(draws))
 
             for batch in training.batches(draws, images, prompts):
                 z, logits = model(batch, prompts, features.autocast)
-                labels = teacher.labels[batch.images]
+                labels = pool.labels[batch.images]
                 pseudo_labels = {modality: x[batch.images] for modality, x in pool_pseudo_labels.items()}
                 terms = loss_terms(settings, epoch, z, logits, labels, pseudo_labels, towers["image"].logit_scale)
                 optimizer.zero_grad()
@@ -196,24 +220,23 @@ def main(argv: Sequence[str] | None = None) -> None:
                 optimizer.step()
                 log.add(terms)
 
-            run.record(epoch + 1, **log.means(model), **teacher.figures)
+            run.record(epoch + 1, **log.means(model))
             run.folder.checkpoint(epoch + 1, model, optimizer)
 
         # The last epoch's two classifiers vote. The adaptive recipe clusters once more instead, with all labels.
         z = tokens.map(functools.partial(embeddings, tails), text.prompts)
-        trust = teacher.trust(z.pool)
         if run.has_curves:
             run.record_curves(settings.epochs, z.pool, predict(z.pool)[0])
-        clusters, confidence = vote(model.classifiers, z.scored, trust, adaptive.vote_temperature(settings))
+        clusters, confidence = predict(z.scored)
         answers, stored = None, dict[str, Tensor]()
         if isinstance(teacher, adaptive.Teacher):
-            answers, stored = teacher.final_answers(z, trust)
+            answers, stored = teacher.final_answers(z)
             clusters, confidence = answers.clusters, answers.confidence
 
-        run.folder.checkpoint(settings.epochs, model, optimizer, stored, k=k, trust=trust, lexicons=text.lexicons)
-        baseline = baselines.frozen_clusters(frozen.map(lambda part: part["image"]), pool.labels, k, settings.seed)
-        summary = text.summary | teacher.summary | teacher.figures | {"trust": trust}
-        run.finish(Outcome(k, clusters, confidence, z, frozen.scored, baseline, text.vocabulary, summary, answers))
+        run.folder.checkpoint(settings.epochs, model, optimizer, stored, k=k, trust=teacher.trust, lexicons=text.lexicons)
+        untrained |= baselines.frozen_clusters(frozen, pool.labels, k, settings.seed)
+        summary = text.summary | teacher.summary
+        run.finish(Outcome(k, clusters, confidence, z, frozen.scored, untrained, text.vocabulary, summary, answers))
 
 
 if __name__ == "__main__":

@@ -10,14 +10,13 @@ Defaults in [brackets] are the paper preset's; the method, dataset, preset and r
 import copy
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ssr2_vlc import adaptive, baselines, cluster, config, experiment, losses, rta, system, training
+from ssr2_vlc import baselines, cluster, config, experiment, losses, rta, system, training
 from ssr2_vlc.config import Settings
 from ssr2_vlc.encoders.tower import Tail
 from ssr2_vlc.features.retrieval import Words
@@ -100,18 +99,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         words = Words(features, run.images, frozen, run.dropped_names) if settings.retriever else None
 
         # Labels that training has seen cannot validate it, so where there is no test split, some are held out.
-        held, text_scale, summary = None, 1.0, dict[str, Any]()
-        if settings.epochs and (images.validation is images.pool or settings.recipe == "adaptive"):
+        held = None
+        if settings.epochs and images.validation is images.pool:
             held = training.hold_out(labels, settings.seed)
             labels = labels.masked_fill(held, -1)
-
-        # The adaptive recipe scales t by how well the mean of an image's words classifies the held-out images.
-        if held is not None and settings.recipe == "adaptive":
-            z = {"image": frozen.pool}
-            if words:
-                z["text"] = rta.mean_words(words.queries.pool, words.keys, settings.num_words)
-            summary = adaptive.weigh_by_class_means(z, run.pool.labels, held)
-            text_scale = min(1.0, summary["trust"].get("text", 0) / summary["trust"]["image"])
 
         model = Model(settings, tower.tail, words.keys.shape[1] if words else tower.tail.dim).to(features.device)
         run.initialise(model)
@@ -140,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 if words and settings.has_text:
                     with features.autocast():
                         found = nearest_words(settings, searcher, batch, words.keys)
-                    t = text_scale * model.text(h, words.keys[found])[0]
+                    t = model.text(h, words.keys[found])[0]
                     terms = loss_terms(settings, v, t, labels[batch.images], tower.logit_scale)  # Eqs. 1 to 3
                 else:
                     with features.autocast():
@@ -161,7 +152,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 )
             run.folder.checkpoint(epoch + 1, selection.models, optimizer)
 
-        outcome, stored = selection.outcome(frozen, summary)  # k-means on the best epoch's v
+        outcome, stored = selection.outcome(frozen)  # k-means on the best epoch's v
         run.folder.checkpoint(settings.epochs, selection.models, optimizer, stored)
         run.finish(outcome)
 

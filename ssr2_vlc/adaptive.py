@@ -1,11 +1,12 @@
-"""The `adaptive` recipe: start from discover.py's clustering of the frozen embedding, and trust the text only as far as it
-classifies labelled images whose labels were held out. Labels are -1 where unlabelled.
+"""The `adaptive` recipe: trust the text only as far as it classifies the labelled images, and let a clustering teach.
+
+Labels are -1 where unlabelled.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,13 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssr2_vlc import system
-from ssr2_vlc.cluster import BLOCK, SAMPLE, TEMPERATURE, assign, class_means, sample, smooth
+from ssr2_vlc.cluster import BLOCK, SAMPLE, TEMPERATURE, class_means, sample, smooth
 from ssr2_vlc.config import Settings
 from ssr2_vlc.datasets import Sets
 from ssr2_vlc.features.cache import CachedImages
-from ssr2_vlc.features.text import Prompts
+from ssr2_vlc.fusion import Fusion
 from ssr2_vlc.images import Images
-from ssr2_vlc.training import hold_out
 
 if TYPE_CHECKING:
     from ssr2_vlc.discovery import Answers, Fit
@@ -41,67 +41,97 @@ def ingredients(settings: Settings, fit: Fit) -> dict[str, bool]:
     return {"whiten": settings.whiten != "off", "smooth": settings.smooth != "off", "balance": expects_sizes}
 
 
-# Trust
-
-
-def text_trust(image_right: Tensor, text_right: Tensor, prior: int = 10) -> float:
-    """The text's weight, from 0 to 1, given which held-out images each modality got right.
-
-    Each modality weighs as the square of its odds of being right. The count starts with `prior` imagined images that the
-    image got right and the text wrong, so a handful of held-out images cannot earn the text much.
-    """
-    n, image, text = len(image_right), int(image_right.sum()), int(text_right.sum())
-    image_odds, text_odds = (image + prior + 1) / (n - image + 1), (text + 1) / (n - text + prior + 1)
-    return text_odds**2 / (image_odds**2 + text_odds**2)
-
-
-def weigh(right: dict[str, Tensor]) -> tuple[dict[str, float], dict[str, float]]:
-    """Each modality's trust, given which held-out images it got right, and the figures behind that for the log."""
-    figures = {f"{name}_held_out": 100 * float(mask.float().mean()) for name, mask in right.items() if len(mask)}
-    if "text" not in right:
-        return {"image": 1.0}, figures
-    text = text_trust(right["image"], right["text"])
-    return {"image": 1 - text, "text": text}, figures | {"text_trust": text}
-
-
-def weigh_by_class_means(z: dict[str, Tensor], labels: Tensor, held: Tensor) -> dict[str, Any]:
-    """VLC has no classifiers, so each modality's frozen embeddings classify by the nearest mean. -> "trust" and its figures"""
-    shown, n_old = labels.masked_fill(held, -1), int(labels.max()) + 1
-    right = {modality: assign(x[held], class_means(x, shown, n_old)[0]) == labels[held] for modality, x in z.items()}
-    trust, figures = weigh(right)
-    return figures | {"trust": trust}
-
-
 def vote_temperature(settings: Settings) -> float:
     """The paper's vote has none. Trust weighs only a vote that is sharp."""
     return TEMPERATURE if settings.recipe == "adaptive" else 1.0
 
 
-def fuse(z: dict[str, Tensor], trust: dict[str, float]) -> Tensor:
-    """The modalities' unit embeddings side by side, so that a cosine is theirs weighted by trust."""
-    return torch.cat([z[name] * math.sqrt(trust[name]) for name in z], 1)
+# Whitening, and trust
 
 
-# SSR²-GCD's teacher
+def _labelled_rows(labels: Tensor, most: int) -> Tensor:
+    rows = (labels >= 0).nonzero()[:, 0]
+    return rows[sample(len(rows), most)]
+
+
+def _within_classes(x: Tensor, labels: Tensor) -> tuple[Tensor, float]:
+    """S^-½ (d, d) of labelled rows x (n, d), and a, where S = a·Σ rrᵀ + λI is their within-class covariance shrunk towards I."""
+    d = x.shape[1]
+    means, sizes = class_means(x, labels, int(labels.max()) + 1)
+    residuals = (x - means[labels]).double()
+    scatter = residuals.T @ residuals
+    shrinkage = max(0.5, d / (d + len(x) - int((sizes > 0).sum())))
+    weight = (1 - shrinkage) * d / scatter.trace().clamp(min=1e-12)
+    values, vectors = torch.linalg.eigh(weight * scatter + shrinkage * torch.eye(d))
+    return (vectors * values.rsqrt() @ vectors.T).float(), float(weight)
 
 
 def whitening(h: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean (d,) and the matrix S^-½ (d, d), with S the labelled rows' within-class covariance shrunk towards I.
-
-    The matrix is scaled to keep the embeddings' length, and with it the size of their gradients.
-    """
-    mean, d = h.mean(0), h.shape[1]
-    rows = (labels >= 0).nonzero()[:, 0]
-    rows = rows[sample(len(rows), 5 * SAMPLE)]
-    means, sizes = class_means(h[rows], labels[rows], int(labels.max()) + 1)
-    residuals = (h[rows] - means[labels[rows]]).double()
-    scatter = residuals.T @ residuals
-    shrinkage = max(0.5, d / (d + len(rows) - int((sizes > 0).sum())))
-    values, vectors = torch.linalg.eigh(
-        (1 - shrinkage) * d * scatter / scatter.trace().clamp(min=1e-12) + shrinkage * torch.eye(d)
-    )
-    matrix = (vectors * values.rsqrt() @ vectors.T).float()
+    """The mean (d,) and the matrix S^-½ (d, d), scaled to keep the embeddings' length, and so the size of their gradients."""
+    mean, rows = h.mean(0), _labelled_rows(labels, 5 * SAMPLE)
+    matrix = _within_classes(h[rows], labels[rows])[0]
     return mean, matrix * h[rows].norm() / ((h[rows] - mean) @ matrix).norm().clamp(min=1e-6)
+
+
+def left_out_distances(x: Tensor, labels: Tensor, whiten: bool) -> tuple[Tensor, Tensor]:
+    """Squared distances (n, classes) from labelled rows to the class means, as they are without that row, and the rows' labels.
+
+    A row with no classmate cannot be left out, and is not among the n. A whitening would flatter the rows that it was fitted
+    on, so each is taken out of that too: S loses c·rrᵀ, with r the row's residual, and Sherman and Morrison give the inverse.
+    """
+    rows = _labelled_rows(labels, SAMPLE)
+    x, labels = x[rows], labels[rows]
+    weight = 0.0
+    if whiten:
+        matrix, weight = _within_classes(x, labels)
+        x = x @ matrix
+    means, sizes = class_means(x, labels, int(labels.max()) + 1)
+    has_classmate = sizes[labels] > 1
+    x, labels = x[has_classmate], labels[has_classmate]
+
+    residuals = x - means[labels]
+    stretch = (sizes[labels] / (sizes[labels] - 1))[:, None]  # of a row's distance to its own class's mean, once it has left
+    c = weight * stretch
+    along_residual = (residuals * x).sum(1, keepdim=True) - residuals @ means.T
+    correction = c / (1 - c * residuals.square().sum(1, keepdim=True))
+    distances = torch.cdist(x, means).square() + correction * along_residual.square()
+    distances = distances.scatter_reduce(1, labels[:, None], stretch.square(), "prod")
+    return distances.masked_fill(sizes == 0, torch.inf), labels
+
+
+def text_trust(image_right: Tensor, text_right: Tensor) -> float:
+    """The text's weight, from 0 to 1, given which left-out images each modality got right.
+
+    Each weighs as the square of its odds of being right. The text must earn its say, so its log-odds lose a standard error:
+    labels that are few, or that both get right, show little of how it will do on new classes.
+    """
+
+    def counts(right: Tensor) -> tuple[int, int]:
+        return int(right.sum()) + 1, int((~right).sum()) + 1
+
+    image_hits, image_misses = counts(image_right)
+    text_hits, text_misses = counts(text_right)
+    standard_error = math.sqrt(1 / text_hits + 1 / text_misses)
+    image_odds = image_hits / image_misses
+    text_odds = text_hits / text_misses * math.exp(-standard_error)
+    return text_odds**2 / (image_odds**2 + text_odds**2)
+
+
+def weigh(z: dict[str, Tensor], labels: Tensor, whiten: bool) -> dict[str, Any]:
+    """Each modality's "trust", and its accuracy on the labelled images when each is "left_out". Only images are whitened."""
+    right = {}
+    for modality, x in z.items():
+        distances, classes = left_out_distances(x, labels, whiten and modality == "image")
+        right[modality] = distances.argmin(1) == classes
+    trust = {"image": 1.0}
+    if "text" in z:
+        text = text_trust(right["image"], right["text"])
+        trust = {"image": 1 - text, "text": text}
+    accuracies = {modality: 100 * float(mask.float().mean()) for modality, mask in right.items() if len(mask)}
+    return {"trust": trust, "left_out": accuracies}
+
+
+# The teacher
 
 
 def _variance_share(h: Tensor) -> float:
@@ -131,79 +161,59 @@ def soft_kmeans(z: Tensor, labels: Tensor, clusters: Tensor, k: int, balance: bo
 
 
 class Teacher:
-    """In place of co-teaching: a clustering of the embeddings starts both classifiers and, kept up to date, teaches them."""
+    """In place of co-teaching: the clustering that started the classifiers is kept up to date, and teaches them.
 
-    def __init__(self, settings: Settings, model: Any, pool: Images, k: int) -> None:
+    frozen: the pool's unit embeddings by the pretrained towers, on which the modalities are judged.
+    """
+
+    def __init__(self, settings: Settings, model: Any, pool: Images, k: int, frozen: dict[str, Tensor]) -> None:
         self.settings = settings
         self.model = model
         self.pool = pool
         self.k = k
-        self.held = hold_out(pool.labels, settings.seed)
-        self.labels = pool.labels.masked_fill(self.held, -1)  # those that training sees
-        self.summary: dict[str, Any] = {}  # for results.json
-        self.figures: dict[str, float] = {}  # for the log
+        self.summary = system.on_first(lambda: weigh(frozen, pool.labels, settings.whiten != "off"))  # for results.json
+        self.trust: dict[str, float] = self.summary["trust"]
+        self.variance_share = _variance_share(frozen["image"])
 
     @torch.no_grad()
-    def initialise(
-        self, images: CachedImages, prompts: Prompts | None, pretrained: Tensor, inherited: Mapping[str, list[int]]
-    ) -> dict[str, float]:
-        """Fold a whitening into the model's image projection, and put its classifiers at the clusters' centres.
+    def whiten(self, images: CachedImages) -> None:
+        """Fold a whitening into the model's image projection."""
+        if self.settings.whiten == "off":
+            return
+        tail = self.model.tails["image"]
+        h = images.embed(tail)
+        mean, matrix = system.on_first(lambda: whitening(h, self.pool.labels))
+        tail.append(mean.to(tail.offset.device), matrix.to(tail.offset.device))
 
-        pretrained: the image embeddings (N, d) before --init-from, not normalised. The classes that each modality has
-        `inherited` from there stay. Returns the settings to train with.
-        """
-        model, tail, settings = self.model, self.model.tails["image"], self.settings
-        h = images.embed(tail) if settings.init_from else pretrained
-        fit = discover(settings, h, self.pool._replace(labels=self.labels), self.k)
-        self.summary["ingredients"] = self.uses = ingredients(settings, fit)
-
+    def begin(self, start: Fit) -> dict[str, float]:
+        """Take over the starting clusters, and return the settings to train with."""
+        self.model.teacher = start.answers.clusters.to(self.model.teacher.device, copy=True)
+        self.summary["ingredients"] = self.uses = ingredients(self.settings, start)
         # Whitening images that look alike magnifies the towers' steps, and so does a whitening that came with --init-from.
-        slowing = _variance_share(pretrained) if tail.offset.any() else 1.0
-        if inherited:
-            fit = fit.numbered_as(self._guess("image", F.normalize(h, dim=1)), self.labels)
-        elif self.uses["whiten"]:
-            mean, matrix = system.on_first(lambda: whitening(h, self.labels))
-            tail.append(mean.to(tail.offset.device), matrix.to(tail.offset.device))
-            slowing *= _variance_share(h)
-            h = (h - mean) @ matrix
-
-        z, clusters = {"image": F.normalize(h, dim=1)}, fit.answers.clusters
-        if prompts:
-            z["text"] = prompts.embed(model.tails["text"])
-        for modality, x in z.items():
-            means = class_means(x, clusters, self.k)[0] + 1e-3 * x[0]  # so that an empty cluster has a direction
-            fresh = sorted(set(range(self.k)) - set(inherited.get(modality, ())))
-            model.classifiers[modality].weight[fresh] = F.normalize(means[fresh], dim=1).to(tail.offset.device)
-        model.teacher = clusters.to(tail.offset.device)
-
-        # The entropy term would even out classes that are not even.
-        return {"entropy_weight": settings.entropy_weight * self.uses["balance"], "encoder_lr": settings.encoder_lr * slowing}
-
-    def _guess(self, modality: str, z: Tensor) -> Tensor:
-        return torch.cat([logits.argmax(1) for logits in self.model.classifiers[modality].in_blocks(z)]).cpu()
-
-    def trust(self, z: dict[str, Tensor]) -> dict[str, float]:
-        """Each modality's weight, by its classifier's answers on the held-out images."""
-        answers = self.pool.labels[self.held]
-        trust, self.figures = weigh({modality: self._guess(modality, x[self.held]) == answers for modality, x in z.items()})
-        return trust
+        slowing = self.variance_share if self.model.tails["image"].offset.any() else 1.0
+        return {
+            "entropy_weight": self.settings.entropy_weight * self.uses["balance"],  # it would even out uneven classes
+            "encoder_lr": self.settings.encoder_lr * slowing,
+        }
 
     def pseudo_labels(self, epoch: int, embed: Callable[[int], dict[str, Tensor]]) -> dict[str, Tensor]:
         """The clusters (N,), brought up to date on both modalities' embeddings, for both of them."""
         z = embed(epoch)
-        fused = fuse(z, self.trust(z))
 
         def update() -> Tensor:
-            rows = smooth(fused, self.k) if self.uses["smooth"] else fused
-            return soft_kmeans(rows, self.labels, self.model.teacher.cpu(), self.k, self.uses["balance"])
+            rows = Fusion.of(z, self.trust)(z)
+            if self.uses["smooth"]:
+                rows = smooth(rows, self.k)
+            return soft_kmeans(rows, self.pool.labels, self.model.teacher.cpu(), self.k, self.uses["balance"])
 
         clusters = system.on_first(update)
         self.model.teacher.copy_(clusters)
         return dict.fromkeys(z, clusters)
 
-    def final_answers(self, z: Sets[dict[str, Tensor]], trust: dict[str, float]) -> tuple[Answers, dict[str, Tensor]]:
-        """For the scored images, by a last clustering with all labels, and that clustering's tensors for the checkpoint."""
-        fit = discover(self.settings, fuse(z.pool, trust), self.pool, self.k)
+    def final_answers(self, z: Sets[dict[str, Tensor]]) -> tuple[Answers, dict[str, Tensor]]:
+        """For the scored images, by a last clustering, and that clustering's tensors for the checkpoint."""
+        fusion = Fusion.of(z.pool, self.trust)
+        fit = discover(self.settings, fusion(z.pool), self.pool, self.k)
         fit = fit.numbered_as(self.model.teacher.cpu(), self.pool.labels)  # so that the classifiers' numbers are the same
-        answers = fit.answers if z.scored is z.pool else fit.model.sort(fuse(z.scored, trust))
-        return answers, fit.model.tensors()
+        answers = fit.answers if z.scored is z.pool else fit.model.sort(fusion(z.scored))
+        return answers, fit.model.tensors() | {f"means.{modality}": mean for modality, mean in fusion.means.items()}

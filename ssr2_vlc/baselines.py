@@ -10,6 +10,7 @@ from torch import Tensor
 from ssr2_vlc import cluster, losses, system
 from ssr2_vlc.config import Settings
 from ssr2_vlc.datasets import Sets
+from ssr2_vlc.fusion import Fusion
 from ssr2_vlc.models import ProjectionHead
 
 GCD_WIDTH = 65_536  # of the last layer of GCD's head
@@ -50,7 +51,17 @@ def final_clustering(method: str, v: Tensor, labels: Tensor, k: int, seed: int) 
     return order.argsort()[clusters], centres[order]
 
 
-def frozen_clusters(frozen: Sets[Tensor], labels: Tensor, k: int, seed: int) -> Tensor:
-    """Every run's baseline: the scored images' clusters (N,) by semi-supervised k-means on the pool's frozen embeddings."""
-    centres = system.on_first(lambda: cluster.kmeans(frozen.pool, k, labels, seed)[1])
-    return cluster.assign(frozen.scored, centres)
+def frozen_clusters(frozen: Sets[dict[str, Tensor]], labels: Tensor, k: int, seed: int) -> dict[str, Tensor]:
+    """Every run's baseline: the scored images' clusters (N,) by semi-supervised k-means on the pool's frozen embeddings.
+
+    A method with text has both modalities in its "baseline". Weak text can spoil that, so it gets an "image_baseline" too.
+    """
+
+    def clusters(x: Sets[Tensor]) -> Tensor:
+        centres = system.on_first(lambda: cluster.kmeans(x.pool, k, labels, seed)[1])
+        return cluster.assign(x.scored, centres)
+
+    of_images = clusters(frozen.map(lambda z: z["image"]))
+    if "text" not in frozen.pool:
+        return {"baseline": of_images}
+    return {"baseline": clusters(frozen.map(Fusion.of(frozen.pool))), "image_baseline": of_images}

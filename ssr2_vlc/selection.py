@@ -63,7 +63,7 @@ class Selection:
         self.settings = run.settings
         self.tokens = tokens
         self.words = words
-        self.held = held if tokens.validation is tokens.pool else None
+        self.held = held
         self.model = model
         self.best: Any = copy.deepcopy(model)
         self.models = nn.ModuleDict({"now": model, "best": self.best})  # for checkpoints
@@ -124,7 +124,7 @@ class Selection:
         keeps_own = settings.method == "ward" and not settings.inductive  # the tree's clusters are not those of their means
         return {"clusters": own if keeps_own else nearest, "confidence": confidence}, {"rule.centres": centres}, {}
 
-    def outcome(self, frozen: Sets[Tensor], summary: dict[str, Any]) -> tuple[Outcome, dict[str, Tensor]]:
+    def outcome(self, frozen: Sets[Tensor]) -> tuple[Outcome, dict[str, Tensor]]:
         """The best epoch's v is clustered, with the estimate of K unless one was given. Also returns what predict.py needs."""
         settings, run, words = self.settings, self.run, self.words
         embeddings = self.tokens.map(self._embeddings)
@@ -138,18 +138,24 @@ class Selection:
         fields, stored, choices = self._cluster(v, k)
 
         other_rule = "accuracy" if settings.k_rule == "silhouette" else "silhouette"
-        summary = summary | choices | {"best_epoch": chosen["epoch"], "k_estimate": estimate}
+        summary = choices | {"best_epoch": chosen["epoch"], "k_estimate": estimate}
         summary["k_by_rule"] = {settings.k_rule: of_trees, other_rule: self._validate(v.validation, other_rule)["k"]}
-        before = {"image": frozen.scored}
+        # The validation set plays no part in what follows.
+        before = frozen._replace(validation=frozen.pool).map(lambda z: {"image": z})
+        compared = before
         if words:
-            before["text"] = rta.mean_words(words.queries.scored, words.keys, settings.num_words)
+            text = words.queries._replace(validation=words.queries.pool).map(
+                lambda queries: rta.mean_words(queries, words.keys, settings.num_words)
+            )
+            before = before.map(lambda z, t: z | {"text": t}, text)
+            compared = before if settings.has_text else compared
             summary["removed"] = {"words": words.removed}
             summary["examples"] = self._examples(words) if settings.has_text else []
         outcome = Outcome(
             k=k,
             embeddings=embeddings,
-            frozen=before,
-            baseline=baselines.frozen_clusters(frozen, run.pool.labels, k, settings.seed),
+            frozen=before.scored,
+            untrained=baselines.frozen_clusters(compared, run.pool.labels, k, settings.seed),
             vocabulary=words.vocabulary if words else None,
             summary=summary,
             cluster_at=lambda k: self._cluster(v, k)[0]["clusters"],

@@ -63,7 +63,7 @@ def sort(run: Run) -> Outcome:
     if settings.dataset:  # it is only ever scored
         baseline = kmeans(F.normalize(x, dim=1), k, pool.labels, settings.seed, restarts=3)[0]
     summary = {"k_range": stored["k_range"], "encoder_weights": dict(zip(encoders.names, stored["encoder_weights"], strict=True))}
-    outcome = Outcome(k, answers.clusters, answers.confidence, Sets(z, z, z), {}, baseline, None, summary, answers)
+    outcome = Outcome(k, answers.clusters, answers.confidence, Sets(z, z, z), {}, {"baseline": baseline}, None, summary, answers)
     typical = _typical_rows(z["image"], answers, range(len(run.known_classes), k))
     if not len(typical) or not settings.retriever:
         return outcome

@@ -92,6 +92,6 @@ def code_hash(settings: Settings) -> str:
         unused += ("outputs.previous",)
     if settings.script == "discover":
         return _hash("discover", unused, settings.rules)
-    if settings.recipe == "paper":
+    if not settings.uses_discovery:
         unused += ("adaptive", "discovery")
     return _hash(f"train_{settings.script}", unused, settings.rules)

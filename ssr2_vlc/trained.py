@@ -19,6 +19,7 @@ from ssr2_vlc.features import Features
 from ssr2_vlc.features.joined import JoinedEncoders
 from ssr2_vlc.features.retrieval import nearest_prompts
 from ssr2_vlc.features.retriever import Retriever
+from ssr2_vlc.fusion import Fusion
 from ssr2_vlc.images import Images, as_source, content_hash
 from ssr2_vlc.outputs.writing import prediction_rows
 from ssr2_vlc.runs import CHECKPOINT, RETRAIN, load, read_json, section
@@ -121,7 +122,7 @@ class Trained(nn.Module):
 
     def _answers(self, z: Modal) -> Answers:
         if self._is_discovered:
-            x = adaptive.fuse(z, self._facts["trust"]) if self.classifiers else z["image"]
+            x = Fusion(section(self._tensors, "means"), self._facts["trust"])(z) if self.classifiers else z["image"]
             return discovery.Model.stored(self._tensors).sort(x)
         if self.classifiers:
             temperature = adaptive.vote_temperature(self.settings)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -24,6 +25,9 @@ def record(stored: dict[str, Any]) -> dict[str, Any]:
     """A config.json or a results.json."""
     if "captions" in stored["settings"]:  # of train_vlc.py
         stored = stored | {"settings": {"patches": "trained", "residual": "auto"} | stored["settings"]}
+    if "tags" in stored["settings"]:  # of train_ssr2.py
+        start = "clusters" if stored["settings"]["recipe"] == "adaptive" else "random"
+        stored = stored | {"settings": {"start": start} | stored["settings"]}
     if "encoders" in stored["settings"]:  # of discover.py
         stored = stored | {"settings": {"preprocessing": "own"} | stored["settings"]}
     if stored["format"] > 1:
@@ -43,6 +47,8 @@ def tensors(stored: dict[str, Tensor], facts: Mapping[str, Any]) -> dict[str, Te
     """A .safetensors file. The first curves numbered an image's neighbours among the followed images, and not in the pool."""
     if facts["format"] == 1 and "rows" in stored and not facts.get("neighbours_are_pool_rows"):
         return stored | {modality: stored["rows"][stored[modality].long()] for modality in stored.keys() & {"image", "text"}}
+    if "trust" in facts and "discovery.limits" in stored:  # the modalities were clustered without being centred
+        stored = {f"means.{modality}": torch.zeros(1) for modality in facts["trust"]} | stored
     if facts["format"] == 1 and "discovery.limits" in stored:  # an outlier kept its confidence
         return stored | {"discovery.limits": F.pad(stored["discovery.limits"], (0, 1), value=1)}
     return stored

@@ -7,6 +7,7 @@ import pytest
 from helpers import blobs, refusal
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import ortho_group
 from sklearn.metrics import calinski_harabasz_score, silhouette_samples
 from sklearn.neighbors import kneighbors_graph
 
@@ -40,6 +41,18 @@ def test_embedding_measures_match_scikit_learn():
     rows, columns = kneighbors_graph(x, 10, metric="cosine").nonzero()
     assert tables.consistency(x, truth) == pytest.approx((truth[rows] == truth[columns]).mean())
     assert tables.variance_ratio(x, truth) == pytest.approx(calinski_harabasz_score(x, truth) * 4 / 95, rel=1e-4)
+
+
+@given(st.integers(1, 6), st.integers(1, 6), st.integers(0, 100))
+def test_the_effective_rank_counts_equally_used_directions_in_any_basis(first, second, seed):
+    basis = ortho_group.rvs(6, random_state=seed)
+    z = np.concatenate([basis[:first], basis[:first], 5 * basis[:second]])
+    assert tables.effective_rank(z, [3] * 2 * first + [8] * second) == pytest.approx((first + second) / 2)
+
+
+def test_the_effective_rank_weighs_singular_values_and_not_their_squares():
+    assert tables.effective_rank(np.diag([3.0, 1.0]), [0, 0]) == pytest.approx(0.75**-0.75 * 0.25**-0.25)
+    assert tables.effective_rank(np.zeros((0, 2)), []) is None
 
 
 def test_sampled_measures_keep_their_meaning_with_many_classes():
@@ -83,6 +96,17 @@ def test_tables_average_seeds_only_and_name_unfinished_runs(tmp_path, capsys):
     assert "| 71.0 ± 1.4 |" in show("markdown").out and "71.0 ± 1.4" in show("text").out
     assert r"71.0 $\pm$ 1.4" in show("latex").out and r"a\_b\&c" in show("latex").out
     assert "finished run" in refusal(tables.main, [str(tmp_path / "going")])
+
+
+def test_a_start_from_clusters_is_named_and_never_averaged_with_a_run_from_before_it(tmp_path, capsys):
+    flags = "--dataset flowers --preset clip --epochs 60"
+    folders = [stored(tmp_path / "new", f"{flags} --seed 1", 90.0), stored(tmp_path / "old", f"{flags} --start random", 80.0)]
+    old = json.loads((tmp_path / "old/results.json").read_text())
+    del old["settings"]["start"], old["changes"]["start"]
+    (tmp_path / "old/results.json").write_text(json.dumps(old))
+    tables.main([*folders, "--columns", "all", "--mix-code"])
+    before, now = capsys.readouterr().out.splitlines()[1:]
+    assert "--start" not in before and "80.0" in before and "--start clusters" in now and "90.0" in now
 
 
 def test_a_wide_table_has_datasets_as_columns_and_the_best_in_bold(tmp_path, capsys):

@@ -27,7 +27,7 @@ _TEXTS = ("tags", "attributes", "captions")
 _MODELS = ("image_encoder", "text_encoder", "retriever")
 _OF_A_STEP = """train_blocks batch_size views jitter lr encoder_lr cosine_encoder momentum weight_decay representation eps
 supervised_weight typos alignment nu student_temperature teacher_start teacher_end entropy_weight text_swap supcon cross_loss"""
-_OF_PROMPTS = "attributes num_tags num_attributes base_prompt text typos"
+_OF_PROMPTS = "attributes num_tags num_attributes base_prompt text alpha typos"
 _OF_VLC = "text_swap supcon cross_loss image_branch text_pooling residual patches"
 
 
@@ -102,8 +102,10 @@ def _problem(settings: Settings) -> str:
         return f"{method} needs a loss: give --representation contrastive or ssr2"
     if not settings.rules.uses_labels and settings.recipe != "paper":
         return f"{method} uses no labels: give --recipe paper"
-    if settings.recipe != "adaptive" and {settings.whiten, settings.smooth, settings.balance} != {"auto"}:
-        return "--whiten, --smooth and --balance need --recipe adaptive"
+    if not settings.uses_discovery and {settings.whiten, settings.smooth, settings.balance} != {"auto"}:
+        return "--whiten, --smooth and --balance need --recipe adaptive, or train_ssr2.py's --start clusters"
+    if (settings.script, settings.recipe, settings.start) == ("ssr2", "adaptive", "random"):
+        return "--recipe adaptive starts from clusters: leave out --start random, or give --recipe paper"
     return ""
 
 
@@ -124,6 +126,8 @@ def _idle_flags(settings: Settings) -> list[tuple[bool, str, str]]:
         (no_new_layers, "lr", "with no new layer to train"),
         (is_gcd and settings.representation == "ssr2", "supervised_weight lr", f"{method} --representation ssr2"),
         (settings.representation != "ssr2", "eps", f"with --representation {settings.representation}"),
+        (settings.text == "joined", "alpha", "with --text joined"),
+        (settings.num_tags == settings.num_attributes == 1, "alpha", "with one tag and one attribute"),
         (settings.alignment == "none", "nu", "without --alignment"),
         (settings.encoder_lr == 0, "train_blocks cosine_encoder", "with --encoder-lr 0"),
         (settings.script == "ssr2" and settings.num_classes != "auto", "k_rule", "without --num-classes auto"),

@@ -93,6 +93,10 @@ def _by_preset(preset: str, method: str, dataset: str, recipe: str, retrieves: b
         values = _SMALL | {"retriever": "microsoft/resnet-50" if retrieves else ""}
         values["image_size"] = 56 if dataset == "digits" else 168
         values["epochs"] = 2 if method == "vlc" else 20
+    if method in ("ssr2", "textgcd") and preset in ("clip", "siglip"):
+        values |= {"start": "clusters", "epochs": 30}
+    if (RULES[method].script, recipe) == ("ssr2", "adaptive"):
+        values["start"] = "clusters"
     if preset != "paper" and recipe == "adaptive":  # it starts from a good clustering, and needs little training
         values["epochs"] = 2 if method == "vlc" else 5
     return values

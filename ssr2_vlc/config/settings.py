@@ -68,16 +68,18 @@ class Settings:
     representation: str = flag("ssr2", "the loss within a modality (train_vlc.py: of gcd)", ("ssr2", "contrastive", "none"))
     eps: float = flag(0.5, "ε of the coding rate", least=1e-6)
     supervised_weight: float = flag(0.2, "λ, the labelled term's share", most=1)
-    whiten: str = flag("auto", "adaptive: shrink the directions in which labelled classes vary", _SWITCH)
-    smooth: str = flag("auto", "adaptive: average each image with its neighbours while clustering", _SWITCH)
-    balance: str = flag("auto", "adaptive: favour clusters of equal size", _SWITCH)
+    whiten: str = flag("auto", "in our clustering, shrink the directions in which labelled classes vary", _SWITCH)
+    smooth: str = flag("auto", "in our clustering, average each image with its neighbours", _SWITCH)
+    balance: str = flag("auto", "in our clustering, favour clusters of equal size", _SWITCH)
 
+    start: str = flag("random", "of the classifiers: random, as released, or our clustering", ("clusters", "random"), "ssr2")
     tags: str = flag("Lexicon_tags.csv", "a published lexicon's name, wordnet, or a file", script="ssr2")
     attributes: str = flag("Lexicon_attributes.csv", "likewise", script="ssr2")
     num_tags: int = flag(4, "tags retrieved for each image", script="ssr2", least=1)
     num_attributes: int = flag(4, "attributes retrieved for each image", script="ssr2", least=1)
     base_prompt: str = flag("", "added to every image's text", script="ssr2")
     text: str = flag("aggregate", "aggregate the prompts (RTA), or join them in one sentence", ("aggregate", "joined"), "ssr2")
+    alpha: float = flag(0.5, "α of RTA: the share of all but the nearest tag, and attribute", script="ssr2", most=1)
     typos: int = flag(0, "typo variants kept for each prompt; 0 makes fresh ones at each step", script="ssr2", most=1000)
     alignment: str = flag("none", "a loss between the modalities", ("none", "clip", "cico"), "ssr2")
     nu: float = flag(1.0, "ν, the weight of that loss", script="ssr2")
@@ -125,6 +127,10 @@ class Settings:
         return self.rules.has_text
 
     @property
+    def uses_discovery(self) -> bool:
+        return self.recipe == "adaptive" or self.start == "clusters"
+
+    @property
     def reading(self) -> Reading:
         return Reading(self.preprocessing != "standard", self.gelu, self.preprocessing == "whole")
 
@@ -146,9 +152,14 @@ class Settings:
         return {name: getattr(self, name) for name in flags_of(self.script) if name not in local}
 
     def changes(self) -> dict[str, Any]:
-        """Those of them that a command line has to give, apart from the method, the data and the seed."""
+        """Those of them that a command line has to give, apart from the method, the data and the seed.
+
+        A start from clusters departs from the paper's recipe, so it is listed even where the preset chose it.
+        """
         plain = defaults(self.method, self.dataset, self.preset, self.recipe, self.representation)
         plain |= {"preset": "paper", "recipe": usual_recipe(self.method, self.dataset, self.preset)}
+        if (self.recipe, self.start) == ("paper", "clusters"):
+            plain["start"] = "random"
         return {name: value for name, value in self.identity().items() if value != plain[name] and name not in _APART}
 
 

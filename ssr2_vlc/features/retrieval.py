@@ -87,7 +87,7 @@ def nearest_prompts(
         texts = [rta.joined_sentence(row[0], row[1 : 1 + n_tags], row[1 + n_tags :]) for row in rows]
         table = torch.arange(len(texts))[:, None]
     trunk = TextTrunk(tower, features.precision, features.cache_dir)
-    return Prompts(trunk, texts, table, n_tags, typos)
+    return Prompts(trunk, texts, table, n_tags, typos, settings.alpha)
 
 
 class RetrievedText:

@@ -191,11 +191,12 @@ class Prompts:
     joined sentence. Typo variants are numbered like an image's views, with 0 for no typo, and `kept` of them are reused.
     """
 
-    def __init__(self, trunk: TextTrunk, texts: list[str], table: Tensor, n_tags: int, kept: int = 0) -> None:
+    def __init__(self, trunk: TextTrunk, texts: list[str], table: Tensor, n_tags: int, kept: int = 0, alpha: float = 0.5) -> None:
         used, self.table = table.unique(return_inverse=True)
         self.trunk = trunk
         self.texts = [texts[i] for i in used.tolist()]
         self.n_tags = n_tags
+        self.alpha = alpha
         self.typo = functools.cache(rta.seeded_typo) if kept else rta.seeded_typo
         trunk.keep(self.typo(text, number) for number in range(kept + 1) for text in self.texts)
 
@@ -210,7 +211,7 @@ class Prompts:
         z = z.unflatten(0, (-1, self.table.shape[1]))
         if z.shape[1] == 1:
             return F.normalize(z[:, 0], dim=1)
-        return rta.aggregate(z[:, 0], z[:, 1 : 1 + self.n_tags], z[:, 1 + self.n_tags :])
+        return rta.aggregate(z[:, 0], z[:, 1 : 1 + self.n_tags], z[:, 1 + self.n_tags :], self.alpha)
 
     def embed(self, tail: Tail) -> Tensor:
         """Every image's text vector (N, dim) with no typos, on the CPU."""

@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
     confidence: Tensor
     embeddings: Sets[dict[str, Tensor]]  # unit rows of each set, by modality
     frozen: dict[str, Tensor]  # the scored images' before training
-    baseline: Tensor  # the clusters of semi-supervised k-means on the frozen image embeddings
+    untrained: dict[str, Tensor]  # clusters found without training, by the keys under which results.json has their scores
     vocabulary: Vocabulary | None
     summary: dict[str, Any]  # for results.json
     answers: Answers | None = None  # of discovery: the same clusters and confidences, with outliers, seconds and bursts

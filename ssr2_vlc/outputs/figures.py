@@ -25,6 +25,10 @@ _AXES = {
     "num_words": "words retrieved",
     "rho_image": "ρ, image",
     "rho_text": "ρ, text",
+    "rank_old_image": "effective rank of old classes, image",
+    "rank_new_image": "effective rank of new classes, image",
+    "rank_old_text": "effective rank of old classes, text",
+    "rank_new_text": "effective rank of new classes, text",
 }
 _AXES |= {"all": "All (%)", "old": "Old (%)", "new": "New (%)", "nmi": "NMI (%)", "ari": "ARI (%)"}
 
@@ -73,7 +77,7 @@ def curves(results: Sequence[Result], ys: Sequence[str]) -> Figure:
     series: dict[str, Any] = {y: {} for y in ys}
     for runs in group(results):
         for y in ys:
-            if not all(run.get("curves") and run["curves"][0].get(y) is not None for run in runs):
+            if not all(run.get("curves") and all(record.get(y) is not None for record in run["curves"]) for run in runs):
                 raise UserError(f"{runs[0]['folder']} has no curve of {y}: train it with --curves, or give another --y")
             epochs = zip(*(run["curves"] for run in runs), strict=True)
             series[y][label(runs[0], results)] = [(records[0]["epoch"], [record[y] for record in records]) for records in epochs]

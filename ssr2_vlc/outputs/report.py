@@ -26,6 +26,8 @@ from ssr2_vlc.images import load_image
 from ssr2_vlc.photos.labels import JUNK, NO_LABEL
 from ssr2_vlc.system import in_threads
 
+from .scoring import compared
+
 THUMBNAILS = 2400  # at most, over all clusters; the first 1,200 clusters get two each
 POINTS = 1200  # on the map
 LISTED = 200  # skipped files
@@ -222,6 +224,7 @@ def render(
     script = "\n".join((FOLDER / name).read_text("utf-8") for name in ("corrections.js", "page.js"))
     return TEMPLATES.get_template("page.html").render(
         result=result,
+        accuracies={"this run": result} | compared(result),
         cards=[card for card in cards if card["size"] or not card["new"]],
         images=images,
         outliers=outliers,

@@ -15,7 +15,7 @@ from ssr2_vlc import files, rta
 from ssr2_vlc.cluster import sample
 from ssr2_vlc.data import Split
 from ssr2_vlc.datasets import Sets
-from ssr2_vlc.runs import load, save
+from ssr2_vlc.runs import load, save, section
 from ssr2_vlc.training import draw_curves
 
 from . import Outcome
@@ -30,6 +30,24 @@ def score(split: Split, clusters: Tensor, rows: np.ndarray) -> dict[str, float |
     if split.truth is None:
         return dict.fromkeys(ACCURACIES)
     return metrics.scores(split.truth[rows], clusters.numpy(), split.truth[rows] < len(split.old_classes))
+
+
+def compared(result: dict[str, Any]) -> dict[str, Any]:
+    """The scores of a results.json that needed no training, by what to call them."""
+    names = {"baseline": "frozen k-means, image"}
+    if "image_baseline" in result:
+        names = {"baseline": "frozen k-means, with text", "image_baseline": "frozen k-means, image"}
+    if "start" in result:
+        names = {"start": "its start, untrained"} | names
+    return {name: result[key] for key, name in names.items()}
+
+
+def _ranks(split: Split, z: Tensor, rows: np.ndarray) -> dict[str, float | None]:
+    """The effective rank of the old and of the new classes. `z` has the embeddings of `rows`."""
+    assert split.truth is not None
+    x, truth = z.numpy(), split.truth[rows]
+    old = truth < len(split.old_classes)
+    return {"rank_old": metrics.effective_rank(x[old], truth[old]), "rank_new": metrics.effective_rank(x[~old], truth[~old])}
 
 
 def _by_class_and_group(folder: Path, split: Split, clusters: Tensor, rows: np.ndarray) -> dict[str, Any]:
@@ -72,11 +90,15 @@ def neighbours(z: Tensor, k: int, rows: Tensor | None = None) -> Tensor:
 def save_for_curves(
     folder: Path, epoch: int, z: dict[str, Tensor], clusters: Tensor, labels: Tensor, device: torch.device
 ) -> None:
-    """Write down the clusters of some unlabelled images, and their neighbours among all, to be scored outside the method."""
+    """Write down some unlabelled images' clusters, neighbours among all, and embeddings, to be scored outside the method."""
     loose = (labels < 0).nonzero()[:, 0]
     some = sample(len(loose), FOLLOWED)
-    graphs = {modality: loose[neighbours(x[loose].to(device), 10, some)].int() for modality, x in z.items()}
-    save(folder / "curves" / f"{epoch:05d}.safetensors", graphs | {"rows": loose[some], "clusters": clusters[loose[some]]}, {})
+    measured = loose[sample(len(loose), MEASURED)]
+    kept = {"rows": loose[some], "clusters": clusters[loose[some]], "measured": measured}
+    for modality, x in z.items():
+        kept[modality] = loose[neighbours(x[loose].to(device), 10, some)].int()
+        kept[f"embeddings.{modality}"] = x[measured].half()
+    save(folder / "curves" / f"{epoch:05d}.safetensors", kept, {})
 
 
 def _curve_files(folder: Path) -> list[Path]:
@@ -86,9 +108,13 @@ def _curve_files(folder: Path) -> list[Path]:
 def _score_epoch(file: Path, pool: Split) -> dict[str, Any]:
     assert pool.truth is not None
     kept = load(file, "delete it")[0]
-    rows = kept.pop("rows").numpy()
-    scores = score(pool, kept.pop("clusters"), rows)
-    return scores | {f"rho_{modality}": metrics.same_class(graph.numpy(), pool.truth, rows) for modality, graph in kept.items()}
+    rows = kept["rows"].numpy()
+    scores = score(pool, kept["clusters"], rows)
+    for modality in sorted(kept.keys() & {"image", "text"}):
+        scores[f"rho_{modality}"] = metrics.same_class(kept[modality].numpy(), pool.truth, rows)
+    for modality, z in section(kept, "embeddings").items():
+        scores |= {f"{name}_{modality}": rank for name, rank in _ranks(pool, z, kept["measured"].numpy()).items()}
+    return scores
 
 
 @contextlib.contextmanager
@@ -119,7 +145,8 @@ def scores(folder: Path, splits: Sets[Split], outcome: Outcome) -> dict[str, Any
     split, rows = splits.scored, np.flatnonzero(splits.scored.labels < 0)
     by_rule = outcome.summary.get("k_by_rule", {})
     result: dict[str, Any] = score(split, outcome.clusters[rows], rows) | outcome.summary
-    result["baseline"] = score(split, outcome.baseline[rows], rows)
+    for key, clusters_without_training in outcome.untrained.items():
+        result[key] = score(split, clusters_without_training[rows], rows)
     result["clusters_in_use"] = len(outcome.clusters[rows].unique())
     if by_rule:
         result["k_by_rule"] = {rule: {"k": k} for rule, k in by_rule.items()}
@@ -139,7 +166,9 @@ def scores(folder: Path, splits: Sets[Split], outcome: Outcome) -> dict[str, Any
 
     some = sample(len(rows), MEASURED).numpy()
     spaces = outcome.embeddings.scored | {f"frozen_{modality}": z for modality, z in outcome.frozen.items()}
-    result["measures"] = {name: metrics.measures(z[rows].numpy(), truth, some) for name, z in spaces.items()}
+    result["measures"] = {}
+    for name, z in spaces.items():
+        result["measures"][name] = metrics.measures(z[rows].numpy(), truth, some) | _ranks(split, z[rows], rows)
     result["n_measured"] = len(some)
     result["curves"] = [{"epoch": int(file.stem), **_score_epoch(file, splits.pool)} for file in _curve_files(folder)]
     shown = {name: z[rows[some]] for name, z in spaces.items()}

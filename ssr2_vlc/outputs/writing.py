@@ -244,7 +244,7 @@ def summary(folder: Path, result: dict[str, Any]) -> str:
         lines.append("trust: image {image:.2f}, text {text:.2f}".format(**result["trust"]))
     if result["all"] is not None:
         lines += [f"on {result['n_unlabelled']:,} images, {result['scored_on']}:", f"{'':26}{'All':>7}{'Old':>7}{'New':>7}"]
-        scored = {result["settings"]["method"]: result, "baseline (frozen k-means)": result["baseline"]}
+        scored = {result["settings"]["method"]: result} | scoring.compared(result)
         if result["settings"].get("split"):
             scored |= {"class-balanced": result["balanced"]}
             scored |= {f"group {name}": scores for name, scores in result.get("groups", {}).items()}

@@ -76,9 +76,9 @@ def test_a_seed_gives_the_same_run_cold_and_warm(script, small, cold):
 
 
 @both_scripts
-@pytest.mark.parametrize("recipe", ["paper", "adaptive"])
+@pytest.mark.parametrize("recipe", ["--recipe paper", "--recipe adaptive", "--preset clip"])
 def test_hidden_labels_and_the_true_k_change_nothing_but_the_score(script, recipe, train, monkeypatch):
-    flags = "--recipe", recipe, "--num-classes", "auto", "--curves"
+    flags = *recipe.split(), "--num-classes", "auto", "--curves"
     honest, load_split = train(script, *flags), data.load_split
 
     def shuffled(*args):
@@ -179,6 +179,7 @@ EVERY_TERM = {"ssr2": ("--alignment", "clip"), "vlc": ("--residual", "off")}
             ("ssr2", flags, "text_ alignment")
             for flags in ["--text joined", "--num-tags 2", "--num-attributes 2", "--base-prompt fox"]
         ),
+        ("ssr2", "--alpha 0.2", "text_ alignment"),
         ("ssr2", "--drop-class-names --num-tags 14", "text_ alignment"),
         ("ssr2", "--nu 0.5", "alignment"),
         ("ssr2", "--alignment cico", "alignment"),

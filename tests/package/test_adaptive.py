@@ -8,6 +8,7 @@ import torch
 from helpers import blobs, unit
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial.distance import mahalanobis
 
 from ssr2_vlc import adaptive, cluster, data, images, training
 from ssr2_vlc.encoders import load_tower
@@ -78,6 +79,48 @@ def test_trust_grows_with_the_text_s_accuracy(image, text):
 
     assert 0 < trust(image, text) < trust(image, text + 1) < 1
     assert trust(image, image) < 0.5
+
+
+@pytest.mark.parametrize("count", [0, 4, 1000])
+def test_labels_that_both_modalities_get_right_earn_the_text_little(count):
+    assert adaptive.text_trust(torch.ones(count, dtype=torch.bool), torch.ones(count, dtype=torch.bool)) < 0.125
+
+
+@given(st.integers(0, 100), st.booleans())
+def test_left_out_distances_are_those_of_fitting_again_without_the_row(seed, whiten):
+    labels = torch.tensor([0, 0, 0, 0, 2, 2, 3, 3, 3, 4, -1])  # class 1 has no label, and class 4 only one
+    x = unit(len(labels), 6, seed=seed)
+    known, y = x[:10].numpy(), labels[:10].numpy()
+
+    def scatter(rows):
+        return sum(np.cov(known[rows & (y == c)].T, bias=True) * (rows & (y == c)).sum() for c in (0, 2, 3))
+
+    weight = whiten * 0.5 * 6 / np.trace(scatter(y >= 0))
+    distances, classes = adaptive.left_out_distances(x.float(), labels, whiten)
+    assert classes.tolist() == y[:9].tolist() and distances[:, 1].isinf().all()
+    for row in range(9):
+        others = np.arange(10) != row
+        inverse = np.linalg.inv(weight * scatter(others) + (0.5 if whiten else 1) * np.eye(6))
+        expected = [mahalanobis(known[row], known[others & (y == c)].mean(0), inverse) ** 2 for c in (0, 2, 3, 4)]
+        assert distances[row, [0, 2, 3, 4]].tolist() == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_better_modality_gets_the_trust_whichever_it_is():
+    clear, _, labels = blobs(20, 12, 10, spread=0.15)
+    blurred = blobs(20, 12, 10, spread=0.5, seed=7)[0]
+    assert adaptive.weigh({"image": blurred, "text": clear}, labels, True)["trust"]["text"] > 0.9
+    assert adaptive.weigh({"image": clear, "text": blurred}, labels, True)["trust"]["text"] < 0.01
+
+
+def test_whitening_does_not_flatter_an_image_that_knows_nothing():
+    labels = torch.arange(10).repeat(10)
+    assert adaptive.weigh({"image": unit(100, 256).float()}, labels, True)["left_out"]["image"] < 20
+
+
+def test_the_adaptive_recipe_trains_on_every_label(train):
+    with mock.patch.object(training, "draw_epoch", wraps=training.draw_epoch) as drawing:
+        result = train("ssr2", "--labelled-share", 0.9, small=True).results
+    assert (drawing.call_args.args[1] >= 0).sum() == result["n_labelled"] == 21
 
 
 def test_holding_out_leaves_every_class_a_label():

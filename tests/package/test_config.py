@@ -32,6 +32,8 @@ def test_each_dataset_s_defaults_are_the_documented_ones():
         "--dataset cub --num-classes many",
         "--dataset cub --epochs -1",
         "--dataset cub --lr nan",
+        "--dataset cub --alpha 2",
+        "--dataset cub --recipe adaptive --start random",
         "--dataset cub --tags absent.csv",
     ],
 )
@@ -65,3 +67,19 @@ def test_flags_that_act_do_not_warn_and_curves_on_photos_do(script, capsys):
 def test_vlc_departs_from_the_paper_s_rates_only_where_they_are_known_to_fail(flags, expected):
     chosen = config.parse("vlc", ["--dataset", "flowers", *flags.split()])
     assert (chosen.lr, chosen.encoder_lr, chosen.residual) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--preset paper", ("random", 200)),
+        ("--preset clip", ("clusters", 30)),
+        ("--preset siglip --method textgcd", ("clusters", 30)),
+        ("--preset clip --method simgcd", ("random", 200)),
+        ("--preset clip --recipe adaptive", ("clusters", 5)),
+        ("--preset small --recipe paper", ("random", 20)),
+    ],
+)
+def test_the_cpu_presets_start_from_clusters(flags, expected):
+    chosen = config.parse("ssr2", ["--dataset", "flowers", *flags.split()])
+    assert (chosen.start, chosen.epochs) == expected

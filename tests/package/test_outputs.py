@@ -1,11 +1,19 @@
 """Names, curves and scores."""
 
+import itertools
+
+import numpy as np
 import pytest
 import torch
-from helpers import blobs
+import torch.nn.functional as F
+from helpers import blobs, unit
+from scipy.linalg import svdvals
+from scipy.stats import entropy
 from sklearn.neighbors import kneighbors_graph
 
-from ssr2_vlc import experiment
+from ssr2_vlc import baselines, experiment
+from ssr2_vlc.datasets import Sets
+from ssr2_vlc.eval import cluster_accuracy
 from ssr2_vlc.features.retrieval import Vocabulary
 from ssr2_vlc.outputs import scoring, writing
 from ssr2_vlc.outputs.naming import name_classes
@@ -55,3 +63,38 @@ def test_predictions_on_labelled_images_are_not_scored(train, monkeypatch):
 )
 def test_a_command_is_quoted_for_its_system_s_shells(windows, program, expected):
     assert writing.shell_line(program, ["--previous", "C:\\a&b c"], windows) == expected
+
+
+def test_old_and_new_classes_have_their_effective_ranks_in_the_measures_and_the_curves(train):
+    finished = train("ssr2", "--curves")
+    stored, result = np.load(finished.folder / "embeddings.npz"), finished.results
+    classes = np.array([int(path.split("/")[-2][-1]) for path in stored["paths"]])
+    for modality, (name, members) in itertools.product(("image", "text"), [("rank_old", (0, 1, 2)), ("rank_new", (3, 4, 5))]):
+        ranks = [np.exp(entropy(svdvals(stored[modality][(classes == c) & ~stored["labelled"]]))) for c in members]
+        assert result["measures"][modality][name] == pytest.approx(np.mean(ranks), rel=1e-4)
+        assert result["curves"][-1][f"{name}_{modality}"] == pytest.approx(np.mean(ranks), rel=1e-2)
+        assert result["curves"][0][f"{name}_{modality}"] == pytest.approx(
+            result["measures"][f"frozen_{modality}"][name], rel=1e-2
+        )
+
+
+def test_the_baseline_of_a_method_with_text_uses_the_text():
+    text, truth, labels = blobs(8, 10, 4)
+    z = {"image": unit(80, 32, seed=9).float(), "text": F.normalize(text + 3, dim=1)}  # the text's mean dwarfs its classes
+    found = baselines.frozen_clusters(Sets(z, z, z), labels, 8, 0)
+    with_text, without = (cluster_accuracy(truth, found[key], truth < 4)[0] for key in ("baseline", "image_baseline"))
+    assert with_text == 100 and without < 60
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "rows"),
+    [
+        ("ssr2", "--start clusters", ["its start, untrained", "frozen k-means, with text", "frozen k-means, image"]),
+        ("vlc", "", ["frozen k-means, with text", "frozen k-means, image"]),
+        ("vlc", "--method gcd", ["frozen k-means, image"]),
+    ],
+)
+def test_a_run_prints_what_needed_no_training(script, flags, rows, train, capsys):
+    page = (train(script, *flags.split()).folder / "report.html").read_text(encoding="utf-8")
+    printed = [line[:26].strip() for line in capsys.readouterr().out.splitlines() if "untrained" in line or "frozen" in line]
+    assert printed == rows and all(row in page for row in rows)

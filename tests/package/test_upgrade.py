@@ -22,6 +22,7 @@ from ssr2_vlc import eval as tables
 CASES = {
     "ssr2": "ssr2 --epochs 18 --views 2 --typos 2 --batch-size 48",
     "ssr2-fresh": "ssr2 --curves --alignment cico --num-classes auto",
+    "ssr2-clip": "ssr2 --preset clip",
     "ssr2-adaptive": "ssr2 small",
     "ssr2-kmeans": "ssr2 small --num-classes auto --k-rule accuracy --clustering kmeans",
     "textgcd": "ssr2 --method textgcd --views 1 --typos 1",
@@ -37,11 +38,16 @@ CASES = {
     "ward": "vlc --method ward",
     "discover": "discover",
 }
-CLUSTERED_ANEW = ("ssr2-adaptive", "ssr2-kmeans", "vlc-kmeans", "discover")  # by a method that has been replaced
-RELEASES = {"d68a9cf": ["ssr2-fresh", "ssr2-adaptive", "vlc", "vlc-adaptive"], "effd5d1": list(CASES)}
+# Their clustering has been replaced, or they held labels out to weigh the text.
+CHANGED = ("ssr2-adaptive", "ssr2-kmeans", "vlc-adaptive", "vlc-kmeans", "gcd-adaptive", "discover")
+RELEASES = {
+    "d68a9cf": ["ssr2-fresh", "ssr2-adaptive", "vlc", "vlc-adaptive"],
+    "effd5d1": [case for case in CASES if case != "ssr2-clip"],
+    "0dc3266": [case for case in CASES if "--clustering" not in CASES[case]],
+}
 # Runs each command with the released code, and keeps a copy of the folder as it was after the first epoch.
-RELEASED_WORK = """
-import importlib, shutil, sys, models, predict, report, run
+FORMAT_1_SETUP = """
+import shutil, sys, models, report, run
 models.ProjectionHead.__init__.__defaults__ = 256, 256, 0
 report.flatten = lambda z: z[:, :2]
 if "baselines" in sys.modules:
@@ -52,6 +58,23 @@ def keeping(self, epochs, *args, **kwargs):
     if epochs == 1 < self.s.epochs:
         shutil.copytree(self.folder, f"{self.folder}-begun")
 run.Run.checkpoint = keeping
+"""
+FORMAT_2_SETUP = """
+import shutil
+from ssr2_vlc import baselines, models, runs
+from ssr2_vlc.outputs import report
+models.ProjectionHead.__init__.__defaults__ = 256, 256, 0
+report.flatten = lambda z: z[:, :2]
+baselines.GCD_WIDTH = 512
+checkpoint = runs.Folder.checkpoint
+def keeping(self, epochs, *args, **kwargs):
+    checkpoint(self, epochs, *args, **kwargs)
+    if epochs == 1 < self.settings.epochs:
+        shutil.copytree(self.path, f"{self.path}-begun")
+runs.Folder.checkpoint = keeping
+"""
+RELEASED_WORK = """
+import importlib, predict
 for script, flags, out, new_images in work:
     importlib.import_module(script if script == "discover" else f"train_{script}").main(flags)
     predict.main([out, *new_images, "--out", out + ".csv"])
@@ -70,10 +93,12 @@ class Stored:
         state = torch.load(weights / "clip.pt", weights_only=True)
         torch.save({name: x for name, x in state.items() if name != "input_resolution"}, folder / "bare.pt")
 
+        self.commit = commit
         self.trainer, self.folder = Trainer(weights, colours, folder), folder
         self.new_images = [str(colours / "test"), "--device", "cpu", "--cache-dir", str(folder / "cache")]
         work = [[*self.command(case, folder / case), str(folder / case), self.new_images] for case in RELEASES[commit]]
-        succeed(f"work = {work!r}{RELEASED_WORK}", folder=folder / "code")
+        setup = FORMAT_2_SETUP if commit == "0dc3266" else FORMAT_1_SETUP
+        succeed(f"work = {work!r}{setup}{RELEASED_WORK}", folder=folder / "code")
         self.untouched_cache = shutil.copytree(folder / "cache", folder / "untouched-cache")
 
     def command(self, case, out):
@@ -82,7 +107,7 @@ class Stored:
             dataset = ["--dataset", "folder", "--data-root", self.trainer.colours, "--known-classes", 3]
             return script, self.trainer.discover_flags(*dataset, out=out)
         flags = self.trainer.flags(script, *(flag for flag in flags if flag != "small"), out=out, small="small" in flags)
-        if case == "ssr2-fresh":
+        if case == "ssr2-fresh" and self.commit != "0dc3266":
             flags = [str(self.folder / "bare.pt") if flag.endswith("clip.pt") else flag for flag in flags]
         return script, flags
 
@@ -108,8 +133,11 @@ def assert_same_end(ours, theirs):
         torch.testing.assert_close(runs.section(ours.tensors, prefix), runs.section(theirs.tensors, prefix), atol=1e-3, rtol=1e-3)
     pairs = {(row["cluster"], other["cluster"]) for row, other in zip(ours.predictions, theirs.predictions, strict=True)}
     assert len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values()))
-    for key in ("all", "old", "new", "k", "baseline", "true_k", "estimated_k", "curves"):
+    for key in ("all", "old", "new", "k", "true_k", "estimated_k"):
         assert ours.results.get(key) == theirs.results.get(key), key
+    assert ours.results.get("image_baseline", ours.results["baseline"]) == theirs.results["baseline"]
+    for point, expected in zip(ours.results["curves"], theirs.results["curves"], strict=True):
+        assert point.items() >= expected.items()
 
 
 def assert_same_predictions(ours, theirs):
@@ -118,10 +146,11 @@ def assert_same_predictions(ours, theirs):
         assert row == expected
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in CLUSTERED_ANEW])
+@pytest.mark.parametrize("case", [case for case in CASES if case not in CHANGED])
 def test_the_same_command_gives_the_released_losses_and_weights(case, releases, tmp_path):
-    stored = releases("effd5d1")
+    stored = releases("0dc3266" if case == "ssr2-clip" else "effd5d1")
     as_released = ["--lr", 0.1, "--encoder-lr", 0.1, "--residual", "auto"] * (case in ("vlc", "vlc-inductive"))
+    as_released += ["--start", "random"] * (case == "ssr2-clip")
     ours = stored.train_again(case, tmp_path / "run", "--gelu", "quick", *as_released)
     assert_same_end(ours, Finished(stored.folder / case))
 
@@ -144,14 +173,14 @@ def test_a_released_run_is_found_finished_and_gives_what_it_gave(commit, case, r
 
 @pytest.mark.parametrize(
     ("commit", "case"),
-    [(commit, case) for commit in RELEASES for case in ("ssr2-fresh", "vlc")] + [("effd5d1", "vlc-adaptive")],
+    [(commit, case) for commit in RELEASES for case in ("ssr2-fresh", "vlc")] + [("0dc3266", "ssr2-clip")],
 )
 def test_a_run_that_a_release_began_goes_on_to_the_same_end(commit, case, releases, capsys):
     stored = releases(commit)
     ours, theirs = stored.train_again(case, stored.folder / f"{case}-begun"), Finished(stored.folder / case)
     assert "going on after epoch 1" in capsys.readouterr().err
     assert_same_end(ours, theirs)
-    stored.train_again(case, ours.folder, "--gelu", "quick")
+    stored.train_again(case, ours.folder, *["--gelu", "quick"] * (commit != "0dc3266"))
     assert "is finished" in capsys.readouterr().err
 
 
@@ -162,6 +191,8 @@ def test_a_run_that_a_release_began_goes_on_to_the_same_end(commit, case, releas
         ("d68a9cf", "vlc-adaptive", True),
         ("effd5d1", "ssr2-kmeans", True),
         ("effd5d1", "ssr2-adaptive", False),
+        ("effd5d1", "vlc-adaptive", False),
+        ("0dc3266", "ssr2-adaptive", False),
     ],
 )
 def test_a_run_that_began_with_another_clustering_goes_on_with_today_s(commit, case, used_kmeans, releases, capsys):
