@@ -43,6 +43,7 @@ case $experiment in
     ssr2 none-clip --representation none --alignment clip
     ssr2 contrastive-clip --representation contrastive --alignment clip
     figure consistency curves --y rho_image,rho_text; figure tsne tsne
+    figure rank curves --y rank_old_image,rank_new_image
     ssr2 frozen --representation none --encoder-lr 0
     ssr2 none-cico --representation none --alignment cico
     ssr2 contrastive-cico --representation contrastive --alignment cico
@@ -64,6 +65,10 @@ case $experiment in
     ssr2 ssr2
     for eps in ${VALUES:-0.05 0.1 0.2 1}; do ssr2 "eps$eps" --eps "$eps"; done
     figure eps sweep --by eps ;;
+  alpha) datasets=$fine
+    ssr2 ssr2
+    for alpha in ${VALUES:-0.1 0.3 0.7 0.9}; do ssr2 "alpha$alpha" --alpha "$alpha"; done
+    figure alpha sweep --by alpha ;;
   wrong-k) datasets=flowers columns=k,clusters_in_use,all,nmi,ari
     ssr2 ssr2
     for k in ${VALUES:-60 80 100 104 120 150 204}; do ssr2 "k$k" --num-classes "$k"; done

@@ -21,6 +21,7 @@ from .report import colour, flatten
 _AXES = {
     "nu": "ν",
     "eps": "ε",
+    "alpha": "α",
     "num_classes": "K",
     "num_words": "words retrieved",
     "rho_image": "ρ, image",
@@ -56,7 +57,7 @@ def _lines(series: dict[str, dict[str, list[tuple[float, list[float]]]]], x_name
             errors = [np.std(values, ddof=1) if len(values) > 1 else 0 for values in seeds]
             axes.errorbar(xs, [np.mean(values) for values in seeds], errors, marker="o", markersize=3, label=name)
         axes.set(xlabel=_AXES.get(x_name, x_name), ylabel=_AXES.get(y_name, y_name))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=x_name not in ("nu", "eps")))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=x_name not in ("nu", "eps", "alpha")))
         axes.grid(alpha=0.3)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", fontsize=8, frameon=False)
     return figure

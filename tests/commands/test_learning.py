@@ -62,7 +62,7 @@ def test_ssr2_solves_what_frozen_k_means_fails(train, tints, knowing_retriever, 
     flags += ["--tags", names, "--attributes", names, "--num-tags", 1, "--num-attributes", 1, "--encoder-lr", 0.01]
     flags += ["--lr", 0.02]  # at the default rate, batches this small leave the score to the CPU's rounding
     untrained, result = (train("ssr2", *flags, "--epochs", epochs).results for epochs in (0, 60))
-    assert result["settings"]["recipe"] == "paper" and result["baseline"]["all"] < 45 and untrained["all"] < 45
+    assert result["settings"]["recipe"] == "paper" and result["image_baseline"]["all"] < 45 and untrained["all"] < 45
     assert result["all"] >= 85 and result["new"] >= 85
     assert result["measures"]["image"]["rho"] > result["measures"]["frozen_image"]["rho"] + 0.2
 
@@ -70,7 +70,7 @@ def test_ssr2_solves_what_frozen_k_means_fails(train, tints, knowing_retriever, 
 def test_vlc_solves_what_frozen_k_means_fails(train, tints):
     flags = "--data-root", tints, "--known-classes", 5, "--views", 4, "--lr", 0.01, "--encoder-lr", 0.01, "--residual", "off"
     untrained, result = (train("vlc", *flags, "--epochs", epochs).results for epochs in (0, 40))
-    assert result["settings"]["recipe"] == "paper" and result["baseline"]["all"] < 45 and untrained["all"] < 45
+    assert result["settings"]["recipe"] == "paper" and result["image_baseline"]["all"] < 45 and untrained["all"] < 45
     assert result["all"] >= 85 and result["new"] >= 85
 
 

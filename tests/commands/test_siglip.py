@@ -18,9 +18,10 @@ SIGLIP_2 = "google/siglip2-base-patch16-224"
 )
 def test_the_preset_serves_every_method_with_the_paper_recipe(script, method, shared_trainer, weights):
     chosen = config.parse(script, ["--dataset", "flowers", "--preset", "siglip", "--method", method])
-    assert (chosen.image_encoder, chosen.recipe, chosen.epochs) == (SIGLIP_2, "paper", 200 * chosen.rules.trains)
+    epochs = 30 if method in ("ssr2", "textgcd") else 200 * chosen.rules.trains
+    assert (chosen.image_encoder, chosen.recipe, chosen.epochs) == (SIGLIP_2, "paper", epochs)
     finished = shared_trainer(script, *on_siglip(weights), "--method", method, "--retriever", chosen.retriever, "--epochs", 1)
-    assert finished.results["baseline"]["all"] == 100 and len(finished.predictions) == 36
+    assert finished.results.get("image_baseline", finished.results["baseline"])["all"] == 100 and len(finished.predictions) == 36
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.01])

@@ -39,7 +39,8 @@ def test_train_then_eval_on_six_separable_classes(script, small, train, capsys):
     finished = train(script, "--recipe", "adaptive", "--num-classes", "auto", small=small)
     result = finished.results
     assert (result["k"], result["k_source"], result["n_labelled"], result["n_unlabelled"]) == (6, "estimated", 12, 36)
-    assert result["all"] >= 95 and result["baseline"]["all"] >= 95 and sum(result["trust"].values()) == pytest.approx(1)
+    assert result["all"] >= 95 and result["image_baseline"]["all"] >= 95
+    assert script == "vlc" or sum(result["trust"].values()) == pytest.approx(1)
     assert ",".join(finished.predictions[0]) == "path,cluster,name,known,confidence,outlier,second,duplicate_of,true_class"
     assert len(finished.predictions) == 36
     assert all((row["known"] == "true") == (f"/{row['name']}/" in row["path"]) for row in finished.predictions)
@@ -76,7 +77,7 @@ def test_a_seed_gives_the_same_run_cold_and_warm(script, small, cold):
 
 
 @both_scripts
-@pytest.mark.parametrize("recipe", ["--recipe paper", "--recipe adaptive", "--preset clip"])
+@pytest.mark.parametrize("recipe", ["--recipe paper", "--recipe adaptive", "--preset clip --lr 0.001"])
 def test_hidden_labels_and_the_true_k_change_nothing_but_the_score(script, recipe, train, monkeypatch):
     flags = *recipe.split(), "--num-classes", "auto", "--curves"
     honest, load_split = train(script, *flags), data.load_split

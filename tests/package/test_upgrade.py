@@ -47,7 +47,7 @@ RELEASES = {
 }
 # Runs each command with the released code, and keeps a copy of the folder as it was after the first epoch.
 FORMAT_1_SETUP = """
-import shutil, sys, models, report, run
+import shutil, sys, models, predict, report, run
 models.ProjectionHead.__init__.__defaults__ = 256, 256, 0
 report.flatten = lambda z: z[:, :2]
 if "baselines" in sys.modules:
