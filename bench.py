@@ -25,7 +25,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import clip
 import numpy as np
@@ -38,11 +38,10 @@ import train_ssr2
 import train_vlc
 from scripts import plain, scale
 from ssr2_vlc import data, files, rta, system, training
-from ssr2_vlc.config import restore
-from ssr2_vlc.encoders.tower import Block
-from ssr2_vlc.features import Features
+from ssr2_vlc.encoders.tower import Block, Tower
 from ssr2_vlc.features.text import Prompts, TextTrunk
-from ssr2_vlc.images import Images, content_hash, load_image, view_rng
+from ssr2_vlc.features.towers import Features
+from ssr2_vlc.inputs.images import Images, content_hash, load_image, view_rng
 from ssr2_vlc.training import Draw
 
 K, WORDS, REPEATS = 102, 50_000, 12
@@ -66,21 +65,25 @@ class Step(NamedTuple):
 
 
 def features_for(setup: Setup, case: str) -> Features:
-    """vlc_cached is the step of --preset clip, with frozen patches."""
     weights = str(setup.folder / "clip.pt")
     flags = {
-        "method": case.split("_")[0],
-        "patches": "frozen" if case == "vlc_cached" else "trained",
         "dataset": "flowers",
         "image_encoder": weights,
         "text_encoder": weights,
         "gelu": "quick",
         "jitter": 0.0,
         "residual": "off",  # as in the plain step
+        "device": setup.device,
+        "precision": setup.precision,
+        "cache_dir": str(setup.folder / "cache"),
     }
-    return Features(
-        restore(flags | {"device": setup.device, "precision": setup.precision, "cache_dir": str(setup.folder / "cache")})
-    )
+    return Features((train_vlc if case.startswith("vlc") else train_ssr2).Settings.of(flags))
+
+
+def image_tower(features: Features, case: str) -> Tower:
+    """vlc_cached is the step of --preset clip, with frozen patches."""
+    tower = features.tower("image", trains_projection=case.startswith("ssr2"))
+    return tower.with_frozen_patches() if case == "vlc_cached" else tower
 
 
 def pool_of(setup: Setup, copies: int = POOL) -> Images:
@@ -99,7 +102,7 @@ def prepare(setup: Setup, cases: Iterable[str]) -> None:
     for case in cases:  # the cache is filled here, so that the trunk's memory does not count in a cached case's peak
         if not case.endswith(("plain", "fresh")):
             features = features_for(setup, case)
-            features.image_tokens(features.tower("image"), pool_of(setup, copies=1), kept=1)
+            features.image_tokens(image_tower(features, case), pool_of(setup, copies=1), kept=1)
 
 
 def draws_of(setup: Setup, repeats: int = 1, fresh: bool = False) -> list[Draw]:
@@ -181,7 +184,8 @@ def ssr2_step(setup: Setup, case: str) -> Step:
     """Of an epoch in which every term is on."""
     features, pool, fresh = features_for(setup, case), pool_of(setup), case == "ssr2_fresh"
     features.keep = not fresh
-    image, text = features.tower("image"), features.tower("text")
+    settings = cast(train_ssr2.Settings, features.settings)
+    image, text = image_tower(features, case), features.tower("text", trains_projection=True)
     images = features.image_tokens(image, pool, kept=0 if fresh else 1)
     images.stored = -1 if fresh else 1
     rows = prompt_rows(len(images))
@@ -191,26 +195,26 @@ def ssr2_step(setup: Setup, case: str) -> Step:
     table = torch.arange(len(texts)).view(len(rows), -1)
     prompts = Prompts(TextTrunk(text, features.precision), texts, table, 4, kept=0 if fresh else 2)
 
-    model = train_ssr2.Model(features.settings, {"image": image.tail, "text": text.tail}, K).to(features.device)
+    model = train_ssr2.Model(settings, image.tail, text.tail, K).to(features.device)
     heads = [classifier.weight for classifier in model.classifiers.values()]
     for head, layer in zip(heads, new_layers(case, image.tail.dim)[0], strict=True):
         head.data.copy_(layer.parametrizations.weight.original1)
-    batches = training.batches(draws_of(setup, fresh=fresh), images, prompts)
+    batches = training.batches(draws_of(setup, fresh=fresh), pool.labels, images, prompts)
 
     def loss() -> Tensor:
         batch = next(batches)
         pseudo_labels = dict.fromkeys(model.tails, pseudo_labels_for(pool.labels)[batch.images])
         z, logits = model(batch, prompts, features.autocast)
-        terms = train_ssr2.loss_terms(features.settings, 29, z, logits, pool.labels[batch.images], pseudo_labels)
+        terms = train_ssr2.loss_terms(settings, 29, z, logits, batch.labels, pseudo_labels)
         return torch.stack(list(terms.values())).sum()
 
     compared = [*_matrices(image.tail.block), *_matrices(text.tail.block), image.tail.projection, text.tail.projection, *heads]
-    return Step(loss, training.make_optimizer(features.settings, model), compared)
+    return Step(loss, torch.optim.SGD(training.parameter_groups(settings, model)), compared)
 
 
 def vlc_step(setup: Setup, case: str) -> Step:
     features, pool = features_for(setup, case), pool_of(setup)
-    settings, tower = features.settings, features.tower("image")
+    settings, tower = cast(train_vlc.Settings, features.settings), image_tower(features, case)
     layers, keys = new_layers(case, tower.tail.dim)
     model, keys = train_vlc.Model(settings, tower.tail, tower.tail.dim).to(features.device), keys.to(features.device)
     compared = _matrices(tower.tail.block)
@@ -220,7 +224,9 @@ def vlc_step(setup: Setup, case: str) -> Step:
         weights = [*theirs.in_proj_weight.chunk(3), theirs.out_proj.weight]
         for matrix, values in zip([*compared[-3:], ours.out.weight], weights, strict=True):
             matrix.data.copy_(values)
-    batches = training.batches(draws_of(setup, 2), features.image_tokens(tower, pool, kept=1))
+    batches = training.batches(
+        draws_of(setup, 2), pool.labels, features.image_tokens(tower, pool, kept=1, all_tokens=case == "vlc_exact")
+    )
     searcher = copy.deepcopy(tower.tail).requires_grad_(False)
 
     def loss() -> Tensor:
@@ -229,9 +235,9 @@ def vlc_step(setup: Setup, case: str) -> Step:
             h, v = model(batch.tokens)
             words = train_vlc.nearest_words(settings, searcher, batch, keys)
         t = model.text(h.float(), keys[words])[0]
-        return torch.stack(list(train_vlc.loss_terms(settings, v, t, pool.labels[batch.images]).values())).sum()
+        return torch.stack(list(train_vlc.loss_terms(settings, v, t, batch.labels).values())).sum()
 
-    return Step(loss, training.make_optimizer(settings, model), compared)
+    return Step(loss, torch.optim.SGD(training.parameter_groups(settings, model), momentum=settings.momentum), compared)
 
 
 def peak_megabytes(device: torch.device) -> float:

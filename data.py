@@ -497,18 +497,20 @@ def view(
     return np.asarray(image)
 
 
-def balanced_batches(labelled: np.ndarray | torch.Tensor, batch_size: int, rng: np.random.Generator) -> Iterator[torch.Tensor]:
+def balanced_batches(
+    labelled: np.ndarray | torch.Tensor, batch_size: int, rng: np.random.Generator, unlabelled_weight: float = 1.0
+) -> Iterator[torch.Tensor]:
     """One epoch of pool indices, drawn with replacement so that labelled and unlabelled images are equally likely.
 
     labelled: (N,) booleans, or labels with -1 for none. The last partial batch is dropped; a pool smaller than a batch gives
-    one batch of its own size.
+    one batch of its own size. `unlabelled_weight` multiplies the odds of drawing an unlabelled image.
     """
     known = np.asarray(labelled)
     if known.ndim != 1:
         raise ValueError(f"labelled must be (N,), not {known.shape}")
     if known.dtype != bool:
         known = known >= 0
-    weights = 1 / np.where(known, known.sum(), (~known).sum())
+    weights = 1 / np.where(known, known.sum(), (~known).sum() / unlabelled_weight)
     draws = torch.from_numpy(rng.choice(len(known), len(known), p=weights / weights.sum()))
     return iter(draws.split(batch_size)[: max(1, len(known) // batch_size)])
 

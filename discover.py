@@ -18,9 +18,10 @@ __all__ = ["Discovery", "main"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    from ssr2_vlc import config, experiment, sorting  # here, so that `Discovery` comes without the encoders
+    from ssr2_vlc.parsing import parse  # here, so that `Discovery` comes without the encoders
+    from ssr2_vlc.run import experiment, sorting
 
-    with experiment.start(config.parse("discover", argv, __doc__)) as run:
+    with experiment.start(parse(sorting.Settings, argv, __doc__)) as run:
         if not run.finished:
             run.finish(sorting.sort(run))
 

@@ -28,7 +28,7 @@ from sklearn import metrics
 
 _HERE = Path(__file__).parent  # a checkout, or the installed package
 PUBLISHED = _HERE / ("" if (_HERE / "__init__.py").exists() else "ssr2_vlc") / "published.csv"
-FORMAT = 2  # the newest results.json that this file reads
+FORMAT = 3  # the newest results.json that this file reads
 HIGHER_IS_BETTER = ("all", "old", "new", "nmi", "ari", "rho", "variance_ratio", "silhouette")
 Result = dict[str, Any]
 
@@ -297,7 +297,7 @@ def published(result: Result) -> str:
     if encoder in ("timm/vit_base_patch16_clip_224.openai", "openai/clip-vit-base-patch16"):
         encoder = "ViT-B/16"
     given = {*flags(result), f"--image-encoder {encoder}"}
-    usual_encoder = "facebook/dino-vitb16" if settings["method"] in ("gcd", "simgcd") else "ViT-B/16"
+    usual_encoder = "facebook/dino-vitb16" if settings["method"] in ("gcd", "simgcd", "cms", "selex") else "ViT-B/16"
     retriever = settings.get("retriever", "")
     size = _retriever_size(encoder if retriever == "backbone" else retriever)
     for row in published_rows():

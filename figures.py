@@ -16,7 +16,7 @@ import matplotlib
 
 from ssr2_vlc import files
 from ssr2_vlc.eval import mix_code, read_runs
-from ssr2_vlc.outputs.figures import curves, k_estimates, sweep, tsne, words
+from ssr2_vlc.run.figures import curves, k_estimates, sweep, tsne, words
 from ssr2_vlc.system import UserError, one_line_errors
 
 

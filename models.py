@@ -1,7 +1,7 @@
 """The new layers that sit on the pretrained towers: classifiers, a projection head and VLC's attention prototypes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +63,19 @@ class Classifier(nn.Module):
         return z @ F.normalize(self.weight, dim=1).T * self.gain
 
     @torch.no_grad()
+    def start_at(self, z: Tensor, clusters: Tensor, kept: Sequence[int] = ()) -> None:
+        """Turn the row of each of the clusters (N,) to its mean of z (N, d), less the mean of all. The `kept` rows stay.
+
+        A row gets 1/√3, the length of a random one, since its length sets how fast it turns.
+        """
+        _check(z=(z, "N d"), clusters=(clusters, "N"), weight=(self.weight, "K d"))
+        sums = z.new_zeros(self.weight.shape).index_add_(0, clusters, z - z.mean(0))
+        means = sums / clusters.bincount(minlength=len(sums)).clamp(min=1)[:, None]
+        is_set = means.norm(dim=1) > 1e-5  # an empty cluster has no direction, nor have embeddings that are all the same
+        is_set[list(kept)] = False
+        self.weight[is_set] = 3**-0.5 * F.normalize(means[is_set], dim=1).to(self.weight.device)
+
+    @torch.no_grad()
     def in_blocks(self, z: Tensor) -> Iterator[Tensor]:
         """The logits of any number of rows, a block at a time, since N·K of them need not fit in memory."""
         for block in z.split(8192):
@@ -99,6 +112,7 @@ class ProjectionHead(nn.Module):
 
     def __init__(self, dim: int, out: int = 256, hidden: int = 2048, wide: int = 0) -> None:
         super().__init__()
+        self.arguments = {"dim": dim, "out": out, "hidden": hidden, "wide": wide}  # that make another like it
         layers = [nn.Linear(dim, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, out)]
         for layer in layers:
             nn.init.trunc_normal_(layer.weight, std=0.02)
@@ -173,6 +187,7 @@ class ImagePrototype(nn.Module):
 
     def __init__(self, dim: int, heads: int = 8, kind: str = "attention", residual: bool = False) -> None:
         super().__init__()
+        self.arguments = {"dim": dim, "heads": heads, "kind": kind, "residual": residual}  # that make another like it
         self.residual = residual
         self.attention = Attention(dim, math.gcd(dim, heads)) if kind == "attention" else None
         self.head = ProjectionHead(dim, dim) if kind == "head" else nn.Identity()

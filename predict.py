@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ssr2_vlc
-from ssr2_vlc import photos, runs
-from ssr2_vlc.config.settings import CACHE_DIR, option
+from ssr2_vlc import storage
 from ssr2_vlc.data import DataError
-from ssr2_vlc.outputs.writing import COLUMNS, write_predictions
+from ssr2_vlc.inputs import photos
+from ssr2_vlc.run.writing import COLUMNS, write_predictions
+from ssr2_vlc.settings import CACHE_DIR, option
 from ssr2_vlc.system import one_line_errors
 
 ENCODERS = ("image_encoder", "text_encoder", "retriever", "encoders")
@@ -26,7 +27,7 @@ def _check_out(out: Path, folder: Path) -> None:
         raise DataError(f"--out {out} must be a .csv file: give another name")
     if not out.exists() or not out.stat().st_size:
         return
-    settings = runs.read_json(folder / "results.json")["settings"] if (folder / "results.json").exists() else {}
+    settings = storage.read_json(folder / "results.json")["settings"] if (folder / "results.json").exists() else {}
     read_by_the_run = [Path(value) for value in settings.values() if isinstance(value, str) and os.path.isabs(value)]
     if any(os.path.exists(file) and out.samefile(file) for file in [folder / "predictions.csv", *read_by_the_run]):
         raise DataError(f"--out {out} is one of the run's own files, and would be overwritten: give another name")

@@ -1,36 +1,128 @@
 """SSR²-GCD: semi-supervised rate reduction on image and retrieved-text embeddings, with two classifiers that teach each other.
 
     python train_ssr2.py --dataset cub
-    python train_ssr2.py --dataset flowers --preset siglip
+    python train_ssr2.py --dataset flowers --preset clip
     python train_ssr2.py --preset small --labelled sorted/ --unlabelled inbox/
-    python train_ssr2.py --dataset cub --method textgcd        # or simgcd: see baselines.py
+    python train_ssr2.py --dataset cub --method textgcd        # or any method of ssr2_vlc/baselines/
 
 Defaults in [brackets] are the paper preset's; the method, dataset, preset and recipe change some (docs/training.md).
 """
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssr2_vlc import adaptive, baselines, config, experiment, losses, system, training
-from ssr2_vlc.cluster import class_means
-from ssr2_vlc.config import Settings
+from ssr2_vlc import adaptive, losses, settings, system, training
 from ssr2_vlc.encoders.tower import Tail
-from ssr2_vlc.features.cache import CachedImages
-from ssr2_vlc.features.retrieval import RetrievedText
+from ssr2_vlc.features.retrieval import Prompting, RetrievedText
 from ssr2_vlc.features.text import Prompts
-from ssr2_vlc.fusion import Fusion
-from ssr2_vlc.models import Classifier, vote
-from ssr2_vlc.outputs import Outcome
+from ssr2_vlc.features.views import Modal, Views
+from ssr2_vlc.models import Classifier
+from ssr2_vlc.parsing import parse
+from ssr2_vlc.run import experiment, handover
+from ssr2_vlc.run.endings import Voting
+from ssr2_vlc.run.experiment import Run
+from ssr2_vlc.settings import flag
 
-Modal = dict[str, Tensor]  # a tensor for "image" and, except in SimGCD, one for "text"
 WARM_UP = 11  # the epoch, counted from 0, from which text teaches image and unlabelled images are compressed
 MUTUAL = 16  # and from which image teaches text too
-ROW_LENGTH = 3**-0.5  # of a classifier's random rows. It sets how fast a row turns
+SUBJECTS = {"cub": "a bird", "scars": "a car", "pets": "a pet", "flowers": "a flower"}
+SUBJECTS |= {"aircraft": "an aircraft", "herbarium19": "a plant"}  # these two are our choice
+TEXTGCD = {  # which SSR²-GCD builds on. Its classifiers' gains are fixed, too
+    "representation": "none",
+    "alignment": "clip",
+    "text": "joined",
+    "num_tags": 3,
+    "num_attributes": 2,
+    "encoder_lr": 5e-4,
+    "recipe": "paper",
+}
+
+
+@dataclass(frozen=True)
+class Settings(settings.WithRecipe):
+    variants = ("textgcd",)
+    has_text = True
+
+    retriever: str = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"
+    tags: str = flag("Lexicon_tags.csv", "a published lexicon's name, wordnet, or a file", is_text=True)
+    attributes: str = flag("Lexicon_attributes.csv", "likewise", is_text=True)
+    drop_class_names: bool = flag(False, "ablation: take the new classes' names out of the lexicons")
+    num_tags: int = flag(4, "tags retrieved for each image", least=1)
+    num_attributes: int = flag(4, "attributes retrieved for each image", least=1)
+    base_prompt: str = flag("", "added to every image's text")
+    text: str = flag("aggregate", "aggregate the prompts (RTA), or join them in one sentence", ("aggregate", "joined"))
+    alpha: float = flag(0.5, "α of RTA: the share of all but the nearest tag, and attribute", most=1)
+    typos: int = flag(0, "typo variants kept for each prompt; 0 makes fresh ones at each step", most=1000)
+
+    representation: str = flag("ssr2", "the loss within a modality", ("ssr2", "contrastive", "none"))
+    eps: float = flag(0.5, "ε of the coding rate", least=1e-6)
+    alignment: str = flag("none", "a loss between the modalities", ("none", "clip", "cico"))
+    nu: float = flag(1.0, "ν, the weight of that loss")
+
+    start: str = flag("random", "of the classifiers: random, as released, or our clustering", ("clusters", "random"))
+    supervised_weight: float = flag(0.2, "λ, the labelled term's share of a classifier's loss", most=1)
+    student_temperature: float = flag(0.05, "of self-distillation", least=1e-3)
+    teacher_start: float = flag(0.035, "the teacher's temperature at epoch 0", least=1e-3)
+    teacher_end: float = flag(0.02, "and from epoch 29", least=1e-3)
+    entropy_weight: float = flag(2.0, "of the term that keeps all classes in use")
+
+    lr: float = 0.1
+    encoder_lr: float = 1e-3
+    cosine_encoder: bool = False  # these three are the released code's, and not the paper's
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+
+    def defaults(self) -> dict[str, Any]:
+        values = super().defaults()
+        if self.method == "textgcd":
+            values |= TEXTGCD
+        if self.dataset in SUBJECTS:
+            values["base_prompt"] = f"A photo of {SUBJECTS[self.dataset]}"
+        if self.dataset == "cifar10":
+            values |= {"teacher_start": 0.07, "teacher_end": 0.04}
+        if (self.method, self.dataset) == ("textgcd", "cifar10"):
+            values["student_temperature"] = 0.1
+        if self.preset == "small":
+            values |= {"tags": "wordnet", "attributes": "wordnet", "num_tags": 3, "num_attributes": 1}
+        if self.recipe == "adaptive":
+            values["start"] = "clusters"
+        elif self.preset in ("clip", "siglip"):
+            values |= {"start": "clusters", "epochs": 30}
+        return values
+
+    @property
+    def uses_discovery(self) -> bool:
+        return self.start == "clusters"
+
+    def changes(self) -> dict[str, Any]:
+        """A start from clusters departs from the paper's recipe, so tables name it even where the preset chose it."""
+        if (self.recipe, self.start) == ("paper", "clusters"):
+            return super().changes() | {"start": "clusters"}
+        return super().changes()
+
+    def problem(self) -> str:
+        if self.drop_class_names and not self.dataset:
+            return "--drop-class-names needs --dataset"
+        if (self.recipe, self.start) == ("adaptive", "random"):
+            return "--recipe adaptive starts from clusters: leave out --start random, or give --recipe paper"
+        return super().problem()
+
+    def idle(self) -> list[tuple[bool, str, str]]:
+        of_the_loss = "representation eps alignment nu supervised_weight student_temperature teacher_start teacher_end"
+        return [
+            *super().idle(),
+            (self.epochs == 0, f"{of_the_loss} entropy_weight typos", "with --epochs 0"),
+            (self.representation != "ssr2", "eps", f"with --representation {self.representation}"),
+            (self.alignment == "none", "nu", "without --alignment"),
+            (self.text == "joined", "alpha", "with --text joined"),
+            (self.num_tags == self.num_attributes == 1, "alpha", "with one tag and one attribute"),
+            (self.num_classes != "auto", "k_rule", "without --num-classes auto"),
+        ]
 
 
 class Model(nn.Module):
@@ -39,54 +131,34 @@ class Model(nn.Module):
     tails: Any
     classifiers: Any
 
-    def __init__(self, settings: Settings, tails: dict[str, Tail], k: int) -> None:
+    def __init__(self, s: Settings, image: Tail, text: Tail, k: int) -> None:
         super().__init__()
-        if settings.alignment == "clip" and tails["image"].dim != tails["text"].dim:
+        if s.alignment == "clip" and image.dim != text.dim:
             raise system.UserError(
                 "--alignment clip needs --image-encoder and --text-encoder to have the same number of dimensions"
             )
-        self.tails = nn.ModuleDict(tails)
+        self.tails = nn.ModuleDict({"image": image, "text": text})
         self.classifiers = nn.ModuleDict()
-        for modality, tail in tails.items():
-            self.classifiers[modality] = Classifier(tail.dim, k, settings.rules.trains_gains)
-        self.head = baselines.projection_head(settings, tails["image"].dim)
-        self.register_buffer("teacher", torch.zeros(0, dtype=torch.long))  # the adaptive recipe's clusters, for checkpoints
+        for modality, tail in self.tails.items():
+            self.classifiers[modality] = Classifier(tail.dim, k, train_gain=s.method != "textgcd")
 
-    def forward(
-        self, batch: training.Batch, prompts: Prompts | None, autocast: Callable[[], torch.autocast]
-    ) -> tuple[Modal, Modal]:
+    def forward(self, batch: training.Batch, prompts: Prompts, autocast: Callable[[], torch.autocast]) -> tuple[Modal, Modal]:
         """The batch's unit embeddings z (2B, d) and logits (2B, K), from the frozen trunks' tokens."""
+        assert batch.prompts
         with autocast():
-            h = {"image": self.tails["image"](batch.tokens)}
-            if prompts and batch.prompts:
-                h["text"] = prompts.aggregate(batch.prompts.through(self.tails["text"]))
-        h = {modality: training.gather(x.float(), len(batch.images)) for modality, x in h.items()}
-        z = {modality: F.normalize(x, dim=1) for modality, x in h.items()}
-        logits = {modality: self.classifiers[modality](x) for modality, x in z.items()}
-        if self.head:
-            z = {"image": self.head(h["image"])}
-        return z, logits
+            h = {"image": self.tails["image"](batch.tokens), "text": prompts.aggregate(batch.prompts.through(self.tails["text"]))}
+        z = {modality: F.normalize(training.gather(x.float(), len(batch.images)), dim=1) for modality, x in h.items()}
+        return z, {modality: self.classifiers[modality](x) for modality, x in z.items()}
 
 
-def embeddings(tails: Any, images: CachedImages, prompts: Prompts | None) -> Modal:
-    """Every image's unit embeddings (N, d), unaugmented."""
-    z = {"image": F.normalize(images.embed(tails["image"]), dim=1)}
-    if prompts:
-        z["text"] = prompts.embed(tails["text"])
-    return z
-
-
-@torch.no_grad()
-def start_from_clusters(model: Model, z: Modal, clusters: Tensor, kept: Mapping[str, list[int]]) -> None:
-    """Our departure: a classifier's row for each of the clusters (N,) is its mean, less the mean of all embeddings z (N, d).
-
-    From random rows, some new classes get joined for good. The rows that are `kept` from --init-from stay.
-    """
-    for modality, classifier in model.classifiers.items():
-        means = class_means(z[modality] - z[modality].mean(0), clusters, len(classifier.weight))[0]
-        is_set = means.norm(dim=1) > 1e-5  # an empty cluster has no direction, nor has text that is the same for all
-        is_set[kept.get(modality, [])] = False
-        classifier.weight[is_set] = ROW_LENGTH * F.normalize(means[is_set], dim=1).to(classifier.weight.device)
+def retrieved_views(run: Run[Settings]) -> tuple[Views, Tail, Tail]:
+    """Once: retrieve each image's tags and attributes, and run the frozen trunks. Also returns the towers' tails."""
+    s = run.settings
+    image, text = (run.features.tower(modality, trains_projection=True) for modality in ("image", "text"))
+    prompting = Prompting(s.base_prompt, s.num_tags, s.num_attributes, s.text == "joined", s.alpha)
+    dropped = run.class_names() if s.drop_class_names else []
+    retrieved = RetrievedText(run.features, text, run.images, prompting, (s.tags, s.attributes), dropped)
+    return run.views(image, retrieved), image.tail, text.tail
 
 
 def loss_terms(
@@ -104,7 +176,7 @@ def loss_terms(
             terms[f"{modality}_expansion"] = expansion
             terms[f"{modality}_compression"] = compression
         elif s.representation == "contrastive":
-            terms[f"{modality}_contrastive"] = losses.contrastive_loss(z[modality], labels, s.contrastive_weight)
+            terms[f"{modality}_contrastive"] = losses.contrastive_loss(z[modality], labels)
 
         # The classifier learns from the labels, from the other view, and from the other modality.
         terms[f"{modality}_classifier"] = losses.classifier_loss(
@@ -130,113 +202,58 @@ def teachers(epoch: int) -> dict[str, str]:
     return {"image": "text", "text": "image"}
 
 
-class CoTeaching:
-    """The paper's recipe: the modalities give each other pseudo-labels, and have equal votes."""
+class CoTeaching(Voting):
+    """The paper's recipe: the modalities give each other pseudo-labels, and in the end have equal votes."""
 
-    def __init__(self, model: Model, labels: Tensor, k: int) -> None:
-        self.model = model
-        self.labels = labels
-        self.per_class = int(0.6 * int((labels < 0).sum()) / k)
-        self.trust = dict.fromkeys(model.classifiers, 1 / len(model.classifiers))
-        self.summary: dict[str, Any] = {"trust": self.trust}  # for results.json
+    def __init__(self, run: Run[Settings], model: Model, views: Views) -> None:
+        super().__init__(run, model, views)
+        if run.settings.start == "clusters":  # our departure: from random rows, some new classes get joined for good
+            z, fit = self.first_clustering()
+            for modality, classifier in model.classifiers.items():
+                classifier.start_at(z[modality], fit.answers.clusters, kept=run.inherited.get(modality, ()))
 
-    def pseudo_labels(self, epoch: int, embed: Callable[[int], Modal]) -> Modal:
+    def pseudo_labels(self, epoch: int) -> Modal:
         """For each student modality (N,): its teacher's ⌊0.6·N_unlabelled/K⌋ most confident unlabelled images of each class."""
-        if not teachers(epoch) or "text" not in self.model.classifiers:
+        if not teachers(epoch):
             return {}
-        z, unlabelled = embed(epoch), self.labels < 0
+        z, labels = self.views.embed_pool(self.model.tails), self.run.pool.labels
+        unlabelled = labels < 0
+        per_class = int(0.6 * int(unlabelled.sum()) / self.k)
         pseudo_labels = {}
         for student, teacher in teachers(epoch).items():
-            chosen = losses.select_confident(self.model.classifiers[teacher].in_blocks(z[teacher][unlabelled]), self.per_class)
-            pseudo_labels[student] = torch.full_like(self.labels, -1).masked_scatter(unlabelled, chosen.cpu())
+            chosen = losses.select_confident(self.model.classifiers[teacher].in_blocks(z[teacher][unlabelled]), per_class)
+            pseudo_labels[student] = torch.full_like(labels, -1).masked_scatter(unlabelled, chosen.cpu())
         return pseudo_labels
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with experiment.start(config.parse("ssr2", argv, __doc__)) as run:
+    if handover.to_baseline(Settings, argv):
+        return
+    with experiment.start(parse(Settings, argv, __doc__)) as run:
         if run.finished:
             return
-        settings, features, pool = run.settings, run.features, run.pool
+        views, image_tail, text_tail = retrieved_views(run)
+        model = run.initialise(Model(run.settings, image_tail, text_tail, run.number_of_classes()))
+        teacher = (adaptive.Teacher if run.settings.recipe == "adaptive" else CoTeaching)(run, model, views)
+        s = run.settings  # which the adaptive recipe has changed
+        optimizer = torch.optim.SGD(training.parameter_groups(s, model), momentum=s.momentum)
 
-        # Once: retrieve each image's tags and attributes, and run the frozen trunks.
-        towers = {"image": features.tower("image")}
-        if settings.has_text:
-            towers["text"] = features.tower("text")
-        text = RetrievedText(features, towers.get("text"), run.images, run.dropped_names)
-        tokens = run.images.map(lambda part: features.image_tokens(towers["image"], part, settings.views * (part is pool)))
-        images, prompts = tokens.pool, text.prompts.pool
-
-        tails = {modality: tower.tail for modality, tower in towers.items()}
-        frozen = tokens.map(functools.partial(embeddings, tails), text.prompts)
-        k = run.number_of_classes(frozen.pool["image"])
-        model = Model(settings, tails, k).to(features.device)
-        run.initialise(model)
-        inherited = run.inherit_classes(model.classifiers, lambda: embeddings(tails, images, None)["image"])
-
-        @functools.lru_cache(1)
-        def embed(epoch: int) -> Modal:
-            """One pass over the pool before an epoch serves the teacher and the curves."""
-            return embeddings(tails, images, prompts)
-
-        def predict(z: Modal) -> tuple[Tensor, Tensor]:
-            return vote(model.classifiers, z, teacher.trust, adaptive.vote_temperature(settings))
-
-        teacher: CoTeaching | adaptive.Teacher = CoTeaching(model, pool.labels, k)
-        if settings.recipe == "adaptive":
-            teacher = adaptive.Teacher(settings, model, pool, k, frozen.pool)
-            if not inherited:
-                teacher.whiten(images)
-
-        untrained = {}
-        if settings.start == "clusters":
-            first = tokens.map(functools.partial(embeddings, tails), text.prompts)
-            fusion = Fusion.of(first.pool, teacher.trust)
-            start = adaptive.discover(settings, fusion(first.pool), pool, k)
-            if inherited:
-                start = start.numbered_as(vote(model.classifiers, {"image": first.pool["image"]}, teacher.trust)[0], pool.labels)
-            start_from_clusters(model, first.pool, start.answers.clusters, inherited)
-            untrained["start"] = (start.model.sort(fusion(first.scored)) if settings.inductive else start.answers).clusters
-        if isinstance(teacher, adaptive.Teacher):
-            settings = run.adjust(teacher.begin(start))
-        optimizer = training.make_optimizer(settings, model)
-        log = training.LossLog(settings, run.board)
-
-        for epoch in range(run.resume(model, optimizer), settings.epochs):
-            if run.has_curves:
-                run.record_curves(epoch, embed(epoch), predict(embed(epoch))[0])
-            training.set_rates(optimizer, settings, epoch)
-            pool_pseudo_labels = teacher.pseudo_labels(epoch, embed)
-            draws = training.draw_epoch(settings, pool.labels, epoch)
-            log.start(epoch, len(draws))
-
-            for batch in training.batches(draws, images, prompts):
-                z, logits = model(batch, prompts, features.autocast)
-                labels = pool.labels[batch.images]
+        for epoch in range(run.resume(model, optimizer), s.epochs):
+            teacher.record_curves(epoch)
+            training.set_rates(optimizer, s, epoch)
+            pool_pseudo_labels = teacher.pseudo_labels(epoch)
+            for batch in run.batches(epoch):
+                z, logits = model(batch, views.prompts.pool, run.features.autocast)
                 pseudo_labels = {modality: x[batch.images] for modality, x in pool_pseudo_labels.items()}
-                terms = loss_terms(settings, epoch, z, logits, labels, pseudo_labels, towers["image"].logit_scale)
+                terms = loss_terms(s, epoch, z, logits, batch.labels, pseudo_labels, views.tower.logit_scale)
                 optimizer.zero_grad()
                 torch.stack(list(terms.values())).sum().backward()
                 training.average_gradients(model.parameters())
                 optimizer.step()
-                log.add(terms)
+                run.log(terms)
+            run.checkpoint(epoch + 1)
 
-            run.record(epoch + 1, **log.means(model))
-            run.folder.checkpoint(epoch + 1, model, optimizer)
-
-        # The last epoch's two classifiers vote. The adaptive recipe clusters once more instead, with all labels.
-        z = tokens.map(functools.partial(embeddings, tails), text.prompts)
-        if run.has_curves:
-            run.record_curves(settings.epochs, z.pool, predict(z.pool)[0])
-        clusters, confidence = predict(z.scored)
-        answers, stored = None, dict[str, Tensor]()
-        if isinstance(teacher, adaptive.Teacher):
-            answers, stored = teacher.final_answers(z)
-            clusters, confidence = answers.clusters, answers.confidence
-
-        run.folder.checkpoint(settings.epochs, model, optimizer, stored, k=k, trust=teacher.trust, lexicons=text.lexicons)
-        untrained |= baselines.frozen_clusters(frozen, pool.labels, k, settings.seed)
-        summary = text.summary | teacher.summary
-        run.finish(Outcome(k, clusters, confidence, z, frozen.scored, untrained, text.vocabulary, summary, answers))
+        run.finish(teacher.outcome())
 
 
 if __name__ == "__main__":

@@ -2,26 +2,89 @@
 
     python train_vlc.py --dataset cub
     python train_vlc.py --preset small --labelled sorted/ --unlabelled inbox/
-    python train_vlc.py --dataset cub --method gcd        # or kmeans, sskmeans, ward: those three train nothing
+    python train_vlc.py --dataset cub --method gcd        # or any method of ssr2_vlc/baselines/
 
-Defaults in [brackets] are the paper preset's; the method, dataset, preset and recipe change some (docs/training.md).
+Defaults in [brackets] are the paper preset's; the dataset, preset and recipe change some (docs/training.md).
 """
 
 import copy
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ssr2_vlc import baselines, cluster, config, experiment, losses, rta, system, training
-from ssr2_vlc.config import Settings
+from ssr2_vlc import cluster, losses, rta, settings, system, training
 from ssr2_vlc.encoders.tower import Tail
+from ssr2_vlc.features.cache import CachedImages
 from ssr2_vlc.features.retrieval import Words
+from ssr2_vlc.features.views import Modal, Views
 from ssr2_vlc.models import ImagePrototype, TextPrototype
-from ssr2_vlc.selection import Selection, clustered
+from ssr2_vlc.parsing import parse
+from ssr2_vlc.run import experiment, handover
+from ssr2_vlc.run.experiment import Run
+from ssr2_vlc.run.outcome import Outcome
+from ssr2_vlc.run.selection import Record, Selection, most_accurate
+from ssr2_vlc.settings import flag
+
+
+@dataclass(frozen=True)
+class Settings(settings.WithRecipe):
+    has_text = True
+
+    retriever: str = "backbone"
+    captions: str = flag("wordnet", "a text or TSV file whose words make the word memory", is_text=True)
+    drop_class_names: bool = flag(False, "ablation: take all classes' names out of the word memory")
+    num_words: int = flag(10, "k, the words retrieved for each view", least=1)
+    text_swap: bool = flag(True, "let an image's two views exchange their words")
+
+    image_branch: str = flag("attention", "what makes v (Table 4)", ("attention", "head", "none"))
+    text_pooling: str = flag("attention", "what makes t (Table 4)", ("attention", "mean", "mean-head"))
+    patches: str = flag("trained", "the patch outputs that v attends to; frozen is far faster", ("trained", "frozen"))
+    residual: str = flag("on", "start v as the frozen embedding", ("on", "off"))
+
+    supervised_weight: float = flag(0.35, "λ, the share of Eq. 1", most=1)
+    supcon: bool = flag(False, "use SupCon's denominator in Eq. 1")
+    cross_loss: str = flag("fused", "Eq. 2, or a row of Table 3", ("fused", "separate", "infonce", "clip"))
+
+    batch_size: int = 256
+    jitter: float = 0.4
+    lr: float = 1e-3  # our departure: the paper's 0.1, for both, undoes the pretrained embedding
+    encoder_lr: float = 5e-5  # over 200 epochs at 1e-3, CLIP's last block loses the new classes
+
+    def defaults(self) -> dict[str, Any]:
+        values = super().defaults()
+        if self.dataset in ("cifar10", "cifar100", "imagenet100", "imagenet1k"):
+            values["supervised_weight"] = 0.2
+        if self.preset == "clip":
+            values["patches"] = "frozen"
+        if self.preset in ("siglip", "small"):
+            values["encoder_lr"] = 1e-3
+        if self.preset == "small":
+            values["epochs"] = 2
+        if self.recipe == "adaptive":
+            values["lr"] = 0.01
+        if self.recipe == "adaptive" and self.preset != "paper":
+            values |= {"epochs": 2, "encoder_lr": 1e-3}
+        return values
+
+    def problem(self) -> str:
+        if self.drop_class_names and not self.dataset:
+            return "--drop-class-names needs --dataset"
+        return super().problem()
+
+    def idle(self) -> list[tuple[bool, str, str]]:
+        return [
+            *super().idle(),
+            (self.epochs == 0, "supervised_weight text_swap supcon cross_loss", "with --epochs 0"),
+            (self.image_branch != "attention", "residual patches", f"with --image-branch {self.image_branch}"),
+            (self.cross_loss == "infonce", "text_swap", "with --cross-loss infonce"),
+            ((self.image_branch, self.text_pooling) == ("none", "mean"), "lr", "with no new layer to train"),
+        ]
 
 
 class Model(nn.Module):
@@ -29,15 +92,13 @@ class Model(nn.Module):
 
     def __init__(self, s: Settings, tail: Tail, word_dim: int) -> None:
         super().__init__()
-        if s.has_text and s.text_pooling == "mean" and word_dim != tail.dim:
+        if s.text_pooling == "mean" and word_dim != tail.dim:
             raise system.UserError(
                 "--text-pooling mean needs --image-encoder and the words to have the same number of dimensions"
             )
-        image_branch, text_pooling = (s.image_branch, s.text_pooling) if s.has_text else ("none", "mean")
         self.tails = nn.ModuleDict({"image": tail})
-        self.image = ImagePrototype(tail.dim, kind=image_branch, residual=s.residual_attention)
-        self.text = TextPrototype(tail.dim, word_dim, kind=text_pooling)
-        self.head = baselines.projection_head(s, tail.dim) or nn.Identity()
+        self.image = ImagePrototype(tail.dim, kind=s.image_branch, residual=s.residual == "on")
+        self.text = TextPrototype(tail.dim, word_dim, kind=s.text_pooling)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Trunk tokens -> the image embedding h (n, d) and the image prototype v, unit rows (n, d)."""
@@ -52,6 +113,10 @@ class Model(nn.Module):
             compute = functools.partial(checkpoint, compute, use_reentrant=False)
         hs, vs = zip(*map(compute, tokens.split(8 if needs_all else 128)), strict=True)
         return torch.cat(hs), torch.cat(vs)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """What is clustered: v."""
+        return self(tokens)[1]
 
     def _from_class_token(self, tail: Tail, tokens: Tensor) -> tuple[Tensor, Tensor]:
         h = tail(tokens)
@@ -85,76 +150,91 @@ def loss_terms(s: Settings, v: Tensor, t: Tensor, labels: Tensor, scale: float =
     return {"supervised": s.supervised_weight * supervised, "cross": (1 - s.supervised_weight) * cross}
 
 
+def views_and_words(run: Run[Settings]) -> tuple[Views, Words]:
+    """Once: run the frozen trunk over the images, and embed the word memory (§3.1)."""
+    s, tower = run.settings, run.features.tower("image")
+    attends = s.image_branch == "attention"
+    if attends and s.patches == "frozen":
+        tower = tower.with_frozen_patches()
+    views = run.views(tower, all_tokens=attends and s.patches == "trained")
+    dropped = run.class_names(old_too=True) if s.drop_class_names else []
+    return views, Words(run.features, run.images, views.frozen, s.captions, s.num_words, dropped)
+
+
+# §3.3. After each epoch, one Ward tree of the validation set's v is cut at every K (`cluster.estimate_k`). The cut that best
+# matches the labelled images gives that epoch's K and its accuracy. The best epoch's v is then clustered by k-means.
+
+
+def best_epoch(s: Settings, log: list[Record], holds_labels_out: bool) -> Record:
+    if holds_labels_out and s.recipe == "paper":  # a few held-out images are all right long before training is done
+        return most_accurate(log[::-1])
+    return most_accurate(log)
+
+
+@torch.no_grad()
+def result(run: Run[Settings], selection: Selection, views: Views, words: Words) -> Outcome:
+    """k-means on the best epoch's v. Its t, and the words of eight images, are kept for the measures and the figures."""
+    s, model = run.settings, selection.best
+    outcome = selection.outcome(functools.partial(cluster.kmeans, seed=s.seed), head=model.image)
+
+    def attend(images: CachedImages, h: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """These rows' words (n, k), their t, and the attention that each word gets."""
+        queries = words.queries[views.images.index(images)][rows] if words.cached_queries else F.normalize(h, dim=1)
+        found = rta.nearest(queries, words.keys, s.num_words)
+        t, attention = model.text(h.to(words.keys.device), words.keys[found])
+        return found, t, attention
+
+    def with_t(images: CachedImages, z: Modal) -> Modal:
+        if images is not views.images.pool and not s.inductive:  # they only validate
+            return z
+        h = images.embed(model.tails["image"])
+        return z | {"text": torch.cat([attend(images, h[rows], rows)[1].cpu() for rows in torch.arange(len(h)).split(4096)])}
+
+    scored, examples = views.images.scored, []
+    rows = cluster.sample(len(scored), 8)
+    (tokens,) = scored.stream([torch.stack([rows, torch.zeros_like(rows)], 1)])
+    found, _, attention = attend(scored, model.tails["image"](tokens), rows)
+    for row, indices, weights in zip(rows.tolist(), found.tolist(), attention.tolist(), strict=True):
+        examples.append({"row": row, "words": [words.memory[i] for i in indices], "attention": weights})
+    return outcome._replace(
+        embeddings=views.images.map(with_t, outcome.embeddings),
+        frozen=words.frozen,
+        vocabulary=words.vocabulary,
+        summary={**outcome.summary, "removed": {"words": words.removed}, "examples": examples},
+    )
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    with experiment.start(config.parse("vlc", argv, __doc__)) as run:
+    if handover.to_baseline(Settings, argv):
+        return
+    with experiment.start(parse(Settings, argv, __doc__), validates=True) as run:
         if run.finished:
             return
-        settings, features, labels = run.settings, run.features, run.pool.labels
+        s = run.settings
+        views, words = views_and_words(run)
+        model = run.initialise(Model(s, views.tower.tail, words.keys.shape[1]))
+        optimizer = torch.optim.SGD(training.parameter_groups(s, model), momentum=s.momentum)
+        selection = Selection(run, model, views, functools.partial(best_epoch, s))
 
-        # Once: run the frozen trunk over the images, and embed the word memory (§3.1).
-        tower = features.tower("image")
-        kept = settings.views if settings.epochs else 0
-        images = run.images.map(lambda part: features.image_tokens(tower, part, kept if part is run.pool else 0))
-        frozen = images._replace(validation=images.scored).map(lambda part: F.normalize(part.embed(tower.tail), dim=1))
-        words = Words(features, run.images, frozen, run.dropped_names) if settings.retriever else None
-
-        # Labels that training has seen cannot validate it, so where there is no test split, some are held out.
-        held = None
-        if settings.epochs and images.validation is images.pool:
-            held = training.hold_out(labels, settings.seed)
-            labels = labels.masked_fill(held, -1)
-
-        model = Model(settings, tower.tail, words.keys.shape[1] if words else tower.tail.dim).to(features.device)
-        run.initialise(model)
-        optimizer = training.make_optimizer(settings, model)
-        log = training.LossLog(settings, run.board)
-        selection = Selection(run, model, images, words, held)
-        done = run.resume(selection.models, optimizer)
-        if not run.folder.log and (settings.recipe == "adaptive" or not settings.epochs):  # the frozen embedding competes
-            run.record(0, **selection.validate())
-
-        for epoch in range(done, settings.epochs):
-            training.set_rates(optimizer, settings, epoch)
-            clusters = labels
-            if settings.method == "gcd" and settings.representation == "ssr2":
-                clusters = baselines.gcd_clusters(settings, clustered(model, images.pool), labels, run.k, len(run.known_classes))
-            searcher = copy.deepcopy(tower.tail).requires_grad_(False)  # §4.1: the words are updated once an epoch
-            draws = training.draw_epoch(settings, labels, epoch)
-            log.start(epoch, len(draws))
-
-            for batch in training.batches(
-                draws, images.pool, queries=words.cached_queries if words and settings.has_text else None
-            ):
-                with features.autocast():
+        for epoch in range(selection.resume(optimizer), s.epochs):
+            training.set_rates(optimizer, s, epoch)
+            searcher = copy.deepcopy(views.tower.tail).requires_grad_(False)  # §4.1: the words are updated once an epoch
+            for batch in run.batches(epoch, selection.labels, words.cached_queries, plain_first=True):
+                with run.features.autocast():
                     h, v = model(batch.tokens)  # §3.2
+                    found = nearest_words(s, searcher, batch, words.keys)
                 h, v = training.gather(h.float(), len(batch.images)), training.gather(v, len(batch.images))
-                if words and settings.has_text:
-                    with features.autocast():
-                        found = nearest_words(settings, searcher, batch, words.keys)
-                    t = model.text(h, words.keys[found])[0]
-                    terms = loss_terms(settings, v, t, labels[batch.images], tower.logit_scale)  # Eqs. 1 to 3
-                else:
-                    with features.autocast():
-                        projected = model.head(h)
-                    terms = baselines.gcd_terms(settings, projected, labels[batch.images], clusters[batch.images])
+                t = model.text(h, words.keys[found])[0]
+                terms = loss_terms(s, v, t, batch.labels, views.tower.logit_scale)  # Eqs. 1 to 3
                 optimizer.zero_grad()
                 torch.stack(list(terms.values())).sum().backward()
                 training.average_gradients(model.parameters())
                 optimizer.step()
-                log.add(terms)
+                run.log(terms)
+            selection.validate(epoch + 1)  # §3.3
+            run.checkpoint(epoch + 1)
 
-            run.record(epoch + 1, **log.means(model), **selection.validate())  # §3.3: one Ward tree, cut at every K
-            selection.keep_if_best()
-            if run.has_curves:
-                v = clustered(model, images.pool)
-                run.record_curves(
-                    epoch + 1, {"image": v}, cluster.kmeans(v, run.folder.log[-1]["k"], seed=settings.seed, restarts=1)[0]
-                )
-            run.folder.checkpoint(epoch + 1, selection.models, optimizer)
-
-        outcome, stored = selection.outcome(frozen)  # k-means on the best epoch's v
-        run.folder.checkpoint(settings.epochs, selection.models, optimizer, stored)
-        run.finish(outcome)
+        run.finish(result(run, selection, views, words))
 
 
 if __name__ == "__main__":

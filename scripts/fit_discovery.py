@@ -22,8 +22,7 @@ from torch.nn.utils.rnn import pad_sequence
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from scripts.shapes import SHAPES, Datasets, Task, add_dataset_flags, shaped
-from ssr2_vlc import discovery
-from ssr2_vlc.discovery import merging, space
+from ssr2_vlc.discovery import fitting, merging, space
 from ssr2_vlc.system import one_line_errors, progress
 
 INBOXES = 16  # of each dataset and seed
@@ -64,7 +63,7 @@ def collections(rows: Rows | None, widths: list[int], rng: np.random.Generator) 
         task = shaped(x, truth, shape, rng, most_classes)
         blocks = widths if rows else [x.shape[1]]
         unit = space.Sphere.fit(task.x, blocks, [1.0] * len(blocks))(task.x)
-        evidence = discovery.weigh(unit, space.principal(unit)(unit), task.labels, discovery.Switches())[1]
+        evidence = fitting.weigh(unit, space.principal(unit)(unit), task.labels, fitting.Switches())[1]
         yield Collection(task, evidence, SHARES.get(shape, 1.0))
 
 
@@ -127,7 +126,7 @@ def confidence_weights(drawn: list[Collection], shares: Tensor) -> Tensor:
     """placing.py's EVIDENCE_WEIGHTS, and then its CLARITY_WEIGHT."""
     inputs, targets = [], []
     for task, evidence, _ in progress(drawn, "clustering"):
-        clusters = discovery.cluster(evidence, None, max(evidence.n_old, 1), torch.full_like(task.labels, -1), None)[0]
+        clusters = fitting.cluster(evidence, None, max(evidence.n_old, 1), torch.full_like(task.labels, -1), None)[0]
         inputs.append(F.pad(clusters.own_rows().evidence[task.loose], (0, 1), value=evidence.clarity))
         targets.append(task.are_right(clusters.members).float())
     loss = logistic_loss(inputs, targets, shares)

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssr2_vlc import discovery, losses, rta
+from ssr2_vlc import losses, rta
 from ssr2_vlc.cluster import BLOCK, estimate_k, kmeans
+from ssr2_vlc.discovery import fitting
 
 DIM, TAGS = 512, 22_131
 WIDTHS = (768, 384)
@@ -27,7 +28,7 @@ def discovering(n: int, k: int, peak: Callable[[], float]) -> dict[str, float]:
     """All of discover.py's clustering, on rows that join two encoders' embeddings, with K not given."""
     z, labels, _ = blobs(n, k, sum(WIDTHS))
     data_mb, start = peak(), time.perf_counter()
-    found = discovery.fit(z, labels, None, widths=WIDTHS).n_classes.k
+    found = fitting.fit(z, labels, None, widths=WIDTHS).n_classes.k
     return {"data_mb": data_mb, "discovery_s": time.perf_counter() - start, "discovery_mb": peak(), "k_estimate": found}
 
 

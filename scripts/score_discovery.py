@@ -25,9 +25,10 @@ from PIL import Image, ImageEnhance
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from scripts.shapes import SHAPES, Datasets, Task, add_dataset_flags, shaped
-from ssr2_vlc import data, discovery
+from ssr2_vlc import data
+from ssr2_vlc.discovery import fitting
 from ssr2_vlc.discovery.asking import label_next
-from ssr2_vlc.images import load_image
+from ssr2_vlc.inputs.images import load_image
 from ssr2_vlc.system import one_line_errors
 
 INBOXES = 10  # of each dataset and seed
@@ -56,7 +57,7 @@ def messy(datasets: Datasets, name: str, task: Task, rng: np.random.Generator) -
 
 
 def by_discovery(task: Task, widths: list[int]) -> Figures:
-    _, answers, count, _ = discovery.fit(task.x, task.labels, None, widths=widths)
+    _, answers, count, _ = fitting.fit(task.x, task.labels, None, widths=widths)
     k, confidence = len(task.truth.unique()), answers.confidence[task.loose]
     figures = {
         "All": task.accuracy(answers.clusters),
@@ -76,7 +77,7 @@ def unseen(task: Task, widths: list[int], rng: np.random.Generator) -> Figures:
     k = int(task.truth.max()) + 1
     strangers = task.truth >= k - max(1, k // 10)
     rest = (task.labels < 0) & ~strangers & torch.from_numpy(rng.random(len(task.x)) < 0.2)
-    model = discovery.fit(task.x[~strangers & ~rest], task.labels[~strangers & ~rest], None, widths=widths).model
+    model = fitting.fit(task.x[~strangers & ~rest], task.labels[~strangers & ~rest], None, widths=widths).model
     later = strangers | rest
     outliers = model.sort(task.x[later]).outliers
     flagged = [100 * float(outliers[rows[later]].float().mean()) for rows in (strangers, rest)]
@@ -85,7 +86,7 @@ def unseen(task: Task, widths: list[int], rng: np.random.Generator) -> Figures:
 
 def asking(task: Task, widths: list[int], rng: np.random.Generator) -> Figures:
     """The hidden labels answer for the user. Photos that were answered stay in the score, for both."""
-    first = discovery.fit(task.x, task.labels, None, widths=widths)
+    first = fitting.fit(task.x, task.labels, None, widths=widths)
     figures = {}
     for way in ("suggested", "random"):
         is_labelled, fit = task.labels >= 0, first
@@ -98,7 +99,7 @@ def asking(task: Task, widths: list[int], rng: np.random.Generator) -> Figures:
             else:
                 is_labelled[rng.permutation(np.flatnonzero(~is_labelled))[:20]] = True
             known = task.truth[is_labelled].unique(return_inverse=True)[1]
-            fit = discovery.fit(task.x, torch.full_like(task.labels, -1).masked_scatter(is_labelled, known), None, widths=widths)
+            fit = fitting.fit(task.x, torch.full_like(task.labels, -1).masked_scatter(is_labelled, known), None, widths=widths)
         figures[f"gain, {way}"] = task.accuracy(fit.answers.clusters) - task.accuracy(first.answers.clusters)
     return figures
 
@@ -106,9 +107,9 @@ def asking(task: Task, widths: list[int], rng: np.random.Generator) -> Figures:
 def growing(task: Task, widths: list[int], rng: np.random.Generator) -> Figures:
     early = torch.ones(len(task.x), dtype=torch.bool)
     early[rng.permutation(np.flatnonzero(task.labels < 0))[: len(early) // 11]] = False
-    before = discovery.fit(task.x[early], task.labels[early], None, widths=widths).answers.clusters
-    earlier = torch.full_like(task.labels, -1).masked_scatter(early, before)
-    after = discovery.fit(task.x, task.labels, None, widths=widths, hints=discovery.Hints(earlier)).answers.clusters
+    before = fitting.fit(task.x[early], task.labels[early], None, widths=widths).answers.clusters
+    staying = torch.full_like(task.labels, -1).masked_scatter(early, before)
+    after = fitting.fit(task.x, task.labels, None, widths=widths, hints=fitting.Hints(staying)).answers.clusters
     stayed = Task(task.x[early], task.labels[early], before).accuracy(after[early])  # --previous matches the classes' numbers
     return {"stayed %": stayed, "All": task.accuracy(after)}
 

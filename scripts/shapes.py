@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ssr2_vlc import data
 from ssr2_vlc import eval as metrics
-from ssr2_vlc.config.settings import CACHE_DIR, Settings, complete
-from ssr2_vlc.features import Features
 from ssr2_vlc.features.joined import JoinedEncoders
-from ssr2_vlc.images import Images, content_hash
+from ssr2_vlc.features.towers import Features
+from ssr2_vlc.inputs.images import Images, content_hash
+from ssr2_vlc.run.sorting import Settings
+from ssr2_vlc.settings import CACHE_DIR
 
 SHAPES = {
     "half": "half of the classes are old, and half of those classes' images are labelled",
@@ -113,7 +114,7 @@ class Datasets:
             raise data.DataError(f"{args.folder} holds no <name>/train/: give a folder of datasets")
         self.splits = {root.name: data.load_split("folder", root, 1) for root in found}
         flags = {"encoders": args.encoders, "retriever": "", "device": args.device, "cache_dir": args.cache_dir}
-        self.encoders = JoinedEncoders(Features(Settings(**complete(flags, "discover"))))
+        self.encoders = JoinedEncoders(Features(Settings.of(flags)), args.encoders)
 
     def embed(self, sources: list[data.Source]) -> Tensor:
         return self.encoders.embed(Images(sources, list(map(content_hash, sources)), torch.zeros(0)))

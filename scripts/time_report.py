@@ -20,8 +20,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from scripts.scale import blobs
 from ssr2_vlc.data import Split
-from ssr2_vlc.discovery import Answers
-from ssr2_vlc.outputs import report
+from ssr2_vlc.discovery.fitting import Answers
+from ssr2_vlc.review import report
 
 PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 CLICKS = {

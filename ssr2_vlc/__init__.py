@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ssr2_vlc.trained import Trained
+    from ssr2_vlc.run.trained import Trained
 
 # A checkout keeps the commands and the six stand-alone files beside this folder, and a wheel inside it. They are
 # `ssr2_vlc.losses` and so on either way. The .pyi files here tell type checkers and editors so.
@@ -14,6 +14,6 @@ if not Path(__file__).with_name("losses.py").exists():
 
 def load(run: Path | str, **local: str) -> "Trained":
     """A finished run, which embeds and predicts images. `local` may give `device`, `cache_dir`, or where an encoder is."""
-    from ssr2_vlc.trained import Trained
+    from ssr2_vlc.run.trained import Trained
 
     return Trained(Path(run).expanduser(), **local)

@@ -3,11 +3,8 @@
 Labels are -1 where unlabelled.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,36 +12,13 @@ from torch import Tensor
 
 from ssr2_vlc import system
 from ssr2_vlc.cluster import BLOCK, SAMPLE, TEMPERATURE, class_means, sample, smooth
-from ssr2_vlc.config import Settings
-from ssr2_vlc.datasets import Sets
-from ssr2_vlc.features.cache import CachedImages
-from ssr2_vlc.fusion import Fusion
-from ssr2_vlc.images import Images
-
-if TYPE_CHECKING:
-    from ssr2_vlc.discovery import Answers, Fit
-
-
-def discover(settings: Settings, x: Tensor, pool: Images, k: int | None, n_old: int = 0) -> Fit:
-    """discover.py's clustering of the pool's embeddings x (N, d), under the run's switches."""
-    from ssr2_vlc import discovery  # the papers' recipes do without it
-
-    balance = {"auto": None, "on": True, "off": False}[settings.balance]
-    switches = discovery.Switches(settings.whiten != "off", settings.smooth != "off", balance)
-    hints = discovery.Hints(junk=pool.junk, originals=pool.originals, n_old=n_old)
-    return system.on_first(lambda: discovery.fit(x, pool.labels, k, settings.seed, switches=switches, hints=hints))
-
-
-def ingredients(settings: Settings, fit: Fit) -> dict[str, bool]:
-    """Which of the three steps that a flag can fix the clustering took."""
-    expects_sizes = bool((fit.model.clusters.bias > 0).any())
-    return {"whiten": settings.whiten != "off", "smooth": settings.smooth != "off", "balance": expects_sizes}
-
-
-def vote_temperature(settings: Settings) -> float:
-    """The paper's vote has none. Trust weighs only a vote that is sharp."""
-    return TEMPERATURE if settings.recipe == "adaptive" else 1.0
-
+from ssr2_vlc.discovery.fusion import Fusion
+from ssr2_vlc.features.views import Modal, Views
+from ssr2_vlc.run.clustering import discover, ingredients
+from ssr2_vlc.run.endings import Voting
+from ssr2_vlc.run.experiment import Run
+from ssr2_vlc.run.outcome import Outcome
+from ssr2_vlc.storage import prefixed
 
 # Whitening, and trust
 
@@ -160,60 +134,62 @@ def soft_kmeans(z: Tensor, labels: Tensor, clusters: Tensor, k: int, balance: bo
     return torch.where(labels >= 0, labels, nearest_centre)
 
 
-class Teacher:
-    """In place of co-teaching: the clustering that started the classifiers is kept up to date, and teaches them.
+class Teacher(Voting):
+    """In place of co-teaching: the clustering that starts the classifiers is kept up to date, and teaches them.
 
-    frozen: the pool's unit embeddings by the pretrained towers, on which the modalities are judged.
+    It changes the model's image projection and its classifiers, and the run's --entropy-weight and --encoder-lr.
     """
 
-    def __init__(self, settings: Settings, model: Any, pool: Images, k: int, frozen: dict[str, Tensor]) -> None:
-        self.settings = settings
-        self.model = model
-        self.pool = pool
-        self.k = k
-        self.summary = system.on_first(lambda: weigh(frozen, pool.labels, settings.whiten != "off"))  # for results.json
-        self.trust: dict[str, float] = self.summary["trust"]
-        self.variance_share = _variance_share(frozen["image"])
+    temperature = TEMPERATURE  # trust weighs only a vote that is sharp
 
-    @torch.no_grad()
-    def whiten(self, images: CachedImages) -> None:
-        """Fold a whitening into the model's image projection."""
-        if self.settings.whiten == "off":
-            return
-        tail = self.model.tails["image"]
-        h = images.embed(tail)
-        mean, matrix = system.on_first(lambda: whitening(h, self.pool.labels))
-        tail.append(mean.to(tail.offset.device), matrix.to(tail.offset.device))
+    def __init__(self, run: Run[Any], model: Any, views: Views) -> None:
+        super().__init__(run, model, views)
+        settings, tail = run.settings, model.tails["image"]
+        self.summary = system.on_first(lambda: weigh(views.frozen.pool, run.pool.labels, settings.whiten != "off"))
+        self.trust = self.summary["trust"]
+        if settings.whiten != "off" and not run.inherited:
+            h = views.images.pool.embed(tail)
+            mean, matrix = system.on_first(lambda: whitening(h, run.pool.labels))
+            tail.append(mean.to(tail.offset.device), matrix.to(tail.offset.device))
 
-    def begin(self, start: Fit) -> dict[str, float]:
-        """Take over the starting clusters, and return the settings to train with."""
-        self.model.teacher = start.answers.clusters.to(self.model.teacher.device, copy=True)
-        self.summary["ingredients"] = self.uses = ingredients(self.settings, start)
+        z, fit = self.first_clustering()
+        for modality, classifier in model.classifiers.items():
+            classifier.start_at(z[modality], fit.answers.clusters, kept=run.inherited.get(modality, ()))
+        model.register_buffer("teacher", fit.answers.clusters.to(tail.offset.device, copy=True))  # so that checkpoints hold them
+        self.summary["ingredients"] = self.uses = ingredients(settings, fit)
+
         # Whitening images that look alike magnifies the towers' steps, and so does a whitening that came with --init-from.
-        slowing = self.variance_share if self.model.tails["image"].offset.any() else 1.0
-        return {
-            "entropy_weight": self.settings.entropy_weight * self.uses["balance"],  # it would even out uneven classes
-            "encoder_lr": self.settings.encoder_lr * slowing,
-        }
+        slowing = _variance_share(views.frozen.pool["image"]) if tail.offset.any() else 1.0
+        # The entropy term would even out classes that are not even.
+        run.adjust(
+            {"entropy_weight": settings.entropy_weight * self.uses["balance"], "encoder_lr": settings.encoder_lr * slowing}
+        )
 
-    def pseudo_labels(self, epoch: int, embed: Callable[[int], dict[str, Tensor]]) -> dict[str, Tensor]:
+    def pseudo_labels(self, epoch: int) -> Modal:
         """The clusters (N,), brought up to date on both modalities' embeddings, for both of them."""
-        z = embed(epoch)
+        z = self.views.embed_pool(self.model.tails)
 
         def update() -> Tensor:
             rows = Fusion.of(z, self.trust)(z)
             if self.uses["smooth"]:
                 rows = smooth(rows, self.k)
-            return soft_kmeans(rows, self.pool.labels, self.model.teacher.cpu(), self.k, self.uses["balance"])
+            return soft_kmeans(rows, self.run.pool.labels, self.model.teacher.cpu(), self.k, self.uses["balance"])
 
         clusters = system.on_first(update)
         self.model.teacher.copy_(clusters)
         return dict.fromkeys(z, clusters)
 
-    def final_answers(self, z: Sets[dict[str, Tensor]]) -> tuple[Answers, dict[str, Tensor]]:
-        """For the scored images, by a last clustering, and that clustering's tensors for the checkpoint."""
+    def outcome(self) -> Outcome:
+        """By a last clustering, in place of the vote."""
+        run, voted = self.run, super().outcome()
+        z = voted.embeddings
         fusion = Fusion.of(z.pool, self.trust)
-        fit = discover(self.settings, fusion(z.pool), self.pool, self.k)
-        fit = fit.numbered_as(self.model.teacher.cpu(), self.pool.labels)  # so that the classifiers' numbers are the same
-        answers = fit.answers if z.scored is z.pool else fit.model.sort(fusion(z.scored))
-        return answers, fit.model.tensors() | {f"means.{modality}": mean for modality, mean in fusion.means.items()}
+        fit = discover(run.settings, fusion(z.pool), run.pool, self.k)
+        fit = fit.numbered_as(self.model.teacher.cpu(), run.pool.labels)  # so that the classifiers' numbers are the same
+        assert voted.predictor
+        return voted._replace(
+            answers=fit.model.sort(fusion(z.scored)) if run.settings.inductive else fit.answers,
+            predictor=voted.predictor._replace(tensors=fit.model.tensors() | prefixed("means", fusion.means)),
+            is_discovered=True,
+            summary={**voted.summary, **self.summary},
+        )

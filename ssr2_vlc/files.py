@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import hashlib
 import io
 import json
 import os
@@ -56,3 +57,8 @@ def write_csv(file: Path, header: Sequence[str], rows: Iterable[Iterable[object]
     writer.writerow(header)
     writer.writerows(map(escape, row) for row in rows)
     write(file, text.getvalue().encode(errors="surrogateescape"))  # a file's name need not be valid UTF-8
+
+
+def digest(*parts: object) -> str:
+    """A name for a file, from plain values."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

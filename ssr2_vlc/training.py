@@ -1,9 +1,9 @@
-"""What the training loops share: an epoch's batches, several processes, SGD with its schedule, and the log of the loss."""
+"""What the training loops share: an epoch's batches, several processes, learning rates, and the log of the loss."""
 
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,27 +12,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ssr2_vlc import system
-from ssr2_vlc.config import Settings
 from ssr2_vlc.data import balanced_batches
 from ssr2_vlc.features.cache import CachedImages
 from ssr2_vlc.features.text import Prompts, TextTokens
+from ssr2_vlc.settings import Common
 from ssr2_vlc.system import UserError, say
 
 CHECK_EVERY = 50  # steps; looking at a loss waits for the GPU, so it is done seldom
 LONG = 3600  # seconds of training, from which cheaper flags are offered
 FRESH_FLOPS = 80e9  # an image in an epoch: what a fresh step on CLIP ViT-B/16 takes, at the speed of a large matrix product
 _CURE = "lower --lr and --encoder-lr, or in fp16 give --precision fp32; and give another --out"
-
-
-def hold_out(labels: Tensor, seed: int) -> Tensor:
-    """A mask of a fifth of each class's labelled images, rounded so that a class of one or two keeps them all."""
-    held = torch.zeros_like(labels, dtype=torch.bool)
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
-    shuffled = labels[order]
-    for label in range(int(labels.max()) + 1):
-        rows = order[shuffled == label]
-        held[rows[: round(len(rows) / 5)]] = True
-    return held
 
 
 # Batches. One of B images has 2B rows: all first views, then all second views.
@@ -48,6 +37,7 @@ class Draw(NamedTuple):
 
 class Batch(NamedTuple):
     images: Tensor  # (2B,): indices into the pool
+    labels: Tensor  # (2B,), -1 for none
     swap: Tensor  # (B,)
     # The frozen encoders' output, for this process's share of the rows:
     tokens: Tensor  # the image trunk's
@@ -69,20 +59,32 @@ def draw_views(rng: np.random.Generator, n: int, kept: int, plain_first: bool = 
     return torch.from_numpy(np.concatenate([first, second]))
 
 
-def draw_epoch(settings: Settings, labels: Tensor, epoch: int) -> list[Draw]:
-    """An epoch depends only on the seed and its number, so a resumed run and every process draw the same."""
+def draw_epoch(
+    settings: Common, labels: Tensor, epoch: int, plain_first: bool = False, unlabelled_weight: float = 1.0
+) -> list[Draw]:
+    """An epoch depends only on the seed and its number, so a resumed run and every process draw the same.
+
+    plain_first: an image's first view is the image itself. unlabelled_weight: as in `data.balanced_batches`.
+    """
     rng = np.random.default_rng([settings.seed, epoch])
     draws = []
-    for images in balanced_batches(labels >= 0, settings.batch_size, rng):
-        views = draw_views(rng, len(images), settings.views, settings.rules.plain_first_view)
+    for images in balanced_batches(labels >= 0, settings.batch_size, rng, unlabelled_weight):
+        views = draw_views(rng, len(images), settings.views, plain_first)
         typos = draw_views(rng, len(images), settings.typos)
         swap = torch.from_numpy(rng.random(len(images)) < 0.5)
         draws.append(Draw(torch.stack([images.repeat(2), views], 1), typos, swap))
     return draws
 
 
+def embed_augmented(settings: Common, images: CachedImages, model: Callable[[Tensor], Tensor], epoch: int, count: int) -> Tensor:
+    """Before an epoch: model(tokens) of one augmented view of every image (N, d), or if `count` is 2, of two (2N, d)."""
+    rng = np.random.default_rng([settings.seed, epoch, 1])
+    views = draw_views(rng, len(images), settings.views, plain_first=count == 1).view(2, -1)
+    return torch.cat([images.embed(model, numbers) for numbers in views[-count:]])
+
+
 def batches(
-    draws: list[Draw], images: CachedImages, prompts: Prompts | None = None, queries: CachedImages | None = None
+    draws: list[Draw], labels: Tensor, images: CachedImages, prompts: Prompts | None = None, queries: CachedImages | None = None
 ) -> Iterator[Batch]:
     rows = [_share(draw.rows) for draw in draws]
     texts: Iterator[TextTokens | None] = itertools.repeat(None)
@@ -91,7 +93,7 @@ def batches(
     found = queries.stream(rows) if queries else itertools.repeat(None)
     tokens = images.stream(rows)
     for draw in system.progress(draws, "training"):  # zip would keep up to two earlier batches' tokens alive
-        yield Batch(draw.rows[:, 0], draw.swap, next(tokens), next(texts), next(found))
+        yield Batch(draw.rows[:, 0], labels[draw.rows[:, 0]], draw.swap, next(tokens), next(texts), next(found))
 
 
 # Several processes. Each draws the same batch and embeds its own share of the rows. The embeddings are gathered with their
@@ -133,31 +135,34 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
             grad.copy_(part.view_as(grad))
 
 
-# SGD
+# The optimiser
 
 
-def make_optimizer(settings: Settings, model: nn.Module) -> torch.optim.SGD:
-    """The parameters under `model.tails` have the towers' learning rate."""
-    groups: dict[tuple[bool, bool], list[Tensor]] = {}
+def parameter_groups(settings: Common, model: nn.Module, decays_vectors: bool = True) -> list[dict[str, Any]]:
+    """For any torch optimiser. The parameters under `model.tails` have the towers' learning rate.
+
+    decays_vectors: weight decay reaches biases and gains too.
+    """
+    groups: dict[tuple[bool, bool], dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
         in_tower = name.startswith("tails.")
-        decays = settings.rules.decays_vectors or parameter.ndim != 1
-        groups.setdefault((in_tower, decays), []).append(parameter)
-    described = [
-        {"params": parameters, "tower": in_tower, "weight_decay": settings.weight_decay if decays else 0}
-        for (in_tower, decays), parameters in groups.items()
-    ]
-    return torch.optim.SGD(described, settings.lr, settings.momentum)
+        decays = decays_vectors or parameter.ndim != 1
+        group = {
+            "params": [],
+            "lr": settings.encoder_lr if in_tower else settings.lr,
+            "weight_decay": settings.weight_decay if decays else 0,
+            "constant": in_tower and not settings.cosine_encoder,
+        }
+        groups.setdefault((in_tower, decays), group)["params"].append(parameter)
+    return list(groups.values())
 
 
-def set_rates(optimizer: torch.optim.Optimizer, settings: Settings, epoch: int) -> None:
-    """The learning rates fall on a cosine to a thousandth, the towers' only with --cosine-encoder."""
-    cosine = 1e-3 + (1 - 1e-3) * (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
+def set_rates(optimizer: torch.optim.Optimizer, settings: Common, epoch: int, floor: float = 1e-3) -> None:
+    """The learning rates fall on a cosine to `floor` times their first values, the towers' only with --cosine-encoder."""
+    cosine = floor + (1 - floor) * (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
     for group in optimizer.param_groups:
-        if group["tower"]:
-            group["lr"] = settings.encoder_lr * (cosine if settings.cosine_encoder else 1)
-        else:
-            group["lr"] = settings.lr * cosine
+        first = group.setdefault("initial_lr", group["lr"])
+        group["lr"] = first if group.get("constant") else first * cosine
 
 
 # The log
@@ -170,7 +175,7 @@ def _duration(seconds: float) -> str:
     return f"{max(seconds, 2):.0f} seconds"
 
 
-def forecast_on_cpu(settings: Settings, n_images: int, dtype: torch.dtype) -> None:
+def forecast_on_cpu(settings: Common, n_images: int, dtype: torch.dtype) -> None:
     """Before anything is downloaded or cached: how long the paper preset's fresh augmentations will take on this CPU."""
     x, times = torch.ones(1024, 1024, dtype=dtype), []
     for _ in range(3):
@@ -191,16 +196,17 @@ def draw_curves(board: Any, group: str, values: Mapping[str, float | None], step
 class LossLog:
     """The steps' loss terms. It stops the run if one is not finite, and after the first steps says how long the run will take."""
 
-    def __init__(self, settings: Settings, board: Any = None) -> None:
+    def __init__(self, settings: Common, board: Any = None) -> None:
         self.settings = settings
         self.board = board
         self.has_forecast = False
+        self.history: list[Tensor] = []  # each step's values in this epoch, still on the device
 
     def start(self, epoch: int, steps: int) -> None:
         self.epoch = epoch
         self.steps = steps
         self.times = [time.perf_counter()]  # of the start, and of each step's end
-        self.history: list[Tensor] = []  # each step's values, still on the device
+        self.history = []
         self.checked = 0
 
     def add(self, terms: Mapping[str, Tensor]) -> None:
@@ -233,7 +239,7 @@ class LossLog:
         if left > LONG:
             ways = []
             if not settings.views:
-                typos = " --typos 4" if settings.script == "ssr2" and settings.has_text else ""
+                typos = " --typos 4" if "typos" in settings.flags() else ""
                 ways.append(f"--views 4{typos}, which reuses augmentations")
             if self.history[-1].is_cpu and settings.preset != "small":
                 ways.append("--preset clip" if settings.preset == "paper" else "--preset small")

@@ -1,41 +1,52 @@
 """Older stored runs, turned into today's form as they are opened. Their files are left as they are.
 
-Format 1 has two writers: the earlier one recorded fewer fields, and no embeddings.npz.
+Format 1 has two writers: the first recorded fewer fields, and no embeddings.npz. Up to format 2, a run recorded every flag of
+its script, and what it predicts with followed from those.
 """
 
-from collections.abc import Mapping
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssr2_vlc import cluster, files, tables
-from ssr2_vlc.config import Settings, option, restore
+from ssr2_vlc import cluster, files
+from ssr2_vlc.inputs import tables
+from ssr2_vlc.parsing import S
+from ssr2_vlc.settings import Common, option
 from ssr2_vlc.system import warn
 
 # The flags that the others' defaults follow.
 _DEFINING = ("method", "preset", "recipe", "dataset", "data_root", "labelled", "unlabelled", "seed")
 _FIRST_BEST = "google/siglip2-base-patch16-224,facebook/dinov2-small@168"  # format 1's --encoders best
+_MODELS = ("image_encoder", "retriever", "encoders")
 
 
-def record(stored: dict[str, Any]) -> dict[str, Any]:
-    """A config.json or a results.json."""
-    if "captions" in stored["settings"]:  # of train_vlc.py
-        stored = stored | {"settings": {"patches": "trained", "residual": "auto"} | stored["settings"]}
-    if "tags" in stored["settings"]:  # of train_ssr2.py
-        start = "clusters" if stored["settings"]["recipe"] == "adaptive" else "random"
-        stored = stored | {"settings": {"start": start} | stored["settings"]}
-    if "encoders" in stored["settings"]:  # of discover.py
-        stored = stored | {"settings": {"preprocessing": "own"} | stored["settings"]}
-    if stored["format"] > 1:
-        return stored
-    settings = {"preprocessing": "standard", "clustering": "kmeans", "gelu": "assumed"} | stored["settings"]
+def _as_timm_s(names: str) -> str:
+    """Format 1 read a model that has both timm's and open_clip's files as timm's."""
+
+    def marked(name: str) -> str:
+        folder = Path(name.rsplit("@", 1)[0])
+        has_both = (folder / "open_clip_config.json").exists() and (folder / "config.json").exists()
+        is_timm_s = has_both and '"architecture"' in (folder / "config.json").read_text(encoding="utf-8")
+        if is_timm_s or name.removeprefix("hf-hub:").startswith("timm/"):
+            return f"timm:{name.removeprefix('hf-hub:')}"
+        return name
+
+    return ",".join(map(marked, names.split(",")))
+
+
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    settings = {"preprocessing": "own" if "encoders" in stored["settings"] else "standard"} | stored["settings"]
     if settings.get("encoders") == "best":
         settings["encoders"] = _FIRST_BEST
-    used_kmeans = settings.pop("clustering") == "kmeans" and settings.get("recipe") == "adaptive"
+    used_kmeans = settings.pop("clustering", "kmeans") == "kmeans" and settings.get("recipe") == "adaptive"
     changes = {name: value for name, value in stored["changes"].items() if name != "clustering"}
     missing = {"name": "", "code": "unrecorded", "used_kmeans": used_kmeans}
     if "names" in stored and "numbers" not in stored:
@@ -43,29 +54,92 @@ def record(stored: dict[str, Any]) -> dict[str, Any]:
     return missing | stored | {"settings": settings, "changes": changes}
 
 
-def tensors(stored: dict[str, Tensor], facts: Mapping[str, Any]) -> dict[str, Tensor]:
-    """A .safetensors file. The first curves numbered an image's neighbours among the followed images, and not in the pool."""
-    if facts["format"] == 1 and "rows" in stored and not facts.get("neighbours_are_pool_rows"):
-        return stored | {modality: stored["rows"][stored[modality].long()] for modality in stored.keys() & {"image", "text"}}
-    if "trust" in facts and "discovery.limits" in stored:  # the modalities were clustered without being centred
-        stored = {f"means.{modality}": torch.zeros(1) for modality in facts["trust"]} | stored
-    if facts["format"] == 1 and "discovery.limits" in stored:  # an outlier kept its confidence
-        return stored | {"discovery.limits": F.pad(stored["discovery.limits"], (0, 1), value=1)}
+def _from_format_2(stored: dict[str, Any]) -> dict[str, Any]:
+    settings = dict(stored["settings"])
+    is_adaptive = settings.get("recipe") == "adaptive"
+    if "captions" in settings:  # of train_vlc.py
+        settings.setdefault("patches", "trained")
+        if settings.get("residual", "auto") == "auto":
+            settings["residual"] = "on" if is_adaptive else "off"
+    if "tags" in settings:  # of train_ssr2.py
+        settings = {"start": "clusters" if is_adaptive else "random", "alpha": 0.5} | settings
+    if "encoders" in settings:  # of discover.py
+        settings.setdefault("preprocessing", "own")
+    if settings.get("gelu", "assumed") == "assumed":  # the run began in format 1
+        settings["gelu"] = "quick"
+        settings |= {name: _as_timm_s(settings[name]) for name in _MODELS if name in settings}
+    sources = [settings.get(name, "") for name in ("vocabulary", "tags", "attributes", "captions", "split")]
+    if "encoders" in settings:
+        sources = sources[1:]
+    return stored | {"settings": settings, "texts": [source for source in sources if os.path.isabs(source)]}
+
+
+def record(stored: dict[str, Any]) -> dict[str, Any]:
+    """A config.json or a results.json."""
+    if stored["format"] <= 1:
+        stored = _from_format_1(stored)
+    if stored["format"] <= 2:
+        stored = _from_format_2(stored)
     return stored
 
 
-def as_begun(settings: Settings, config: Mapping[str, Any]) -> Settings:
+def tensors(stored: dict[str, Tensor], facts: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A .safetensors file."""
+    if facts["format"] > 2:
+        return stored, facts
+    if facts["format"] == 1 and "rows" in stored and not facts.get("neighbours_are_pool_rows"):
+        # The first curves numbered an image's neighbours among the followed images, and not in the pool.
+        stored |= {modality: stored["rows"][stored[modality].long()] for modality in stored.keys() & {"image", "text"}}
+    if facts["format"] == 1 and "discovery.limits" in stored:  # an outlier kept its confidence
+        stored["discovery.limits"] = F.pad(stored["discovery.limits"], (0, 1), value=1)
+    if "trust" in facts and "discovery.limits" in stored:  # the modalities were clustered without being centred
+        stored = {f"means.{modality}": torch.zeros(1) for modality in facts["trust"]} | stored
+    if "model.teacher" in stored and not len(stored["model.teacher"]):
+        del stored["model.teacher"]
+
+    momenta = [name for name in stored if name.startswith("momentum.")]
+    state = [[int(name.split(".")[1]), {"items": [["momentum_buffer", {"tensor": name}]]}] for name in momenta]
+    facts = facts | {"optimizer": {"items": [["state", {"items": state}]]}}
+    return {name.replace(".earlier.", ".lower."): tensor for name, tensor in stored.items()}, facts
+
+
+def predictor(settings: Mapping[str, Any], stored: Mapping[str, Tensor], facts: Mapping[str, Any]) -> dict[str, Any]:
+    """What a finished run predicts with, as run/predictor.py describes it."""
+    if facts["format"] > 2:
+        return facts["predictor"]
+    if "encoders" in settings:
+        return {"encoders": settings["encoders"]}
+    described: dict[str, Any] = {"head": None, "classifiers": {}, "frozen_patches": False}
+    if "captions" in settings:
+        kind = settings["image_branch"] if settings["method"] == "vlc" else "none"
+        dim = len(stored["model.best.tails.image.offset"])
+        layer = {"layer": "ImagePrototype", "dim": dim, "kind": kind, "residual": settings["residual"] == "on"}
+        described["frozen_patches"] = kind == "attention" and settings["patches"] == "frozen"
+        return described | {"tails": {"image": "model.best.tails.image"}, "head": ["model.best.image", layer]}
+
+    modalities = ["image"] if settings["method"] == "simgcd" else ["image", "text"]
+    prompting = [settings["base_prompt"], settings["num_tags"], settings["num_attributes"], settings["text"] == "joined"]
+    return described | {
+        "tails": {modality: f"model.tails.{modality}" for modality in modalities},
+        "classifiers": {modality: f"model.classifiers.{modality}" for modality in modalities},
+        "trust": facts["trust"],
+        "temperature": cluster.TEMPERATURE if settings["recipe"] == "adaptive" else 1.0,
+        "prompting": [*prompting, settings["alpha"]],
+        "lexicons": facts["lexicons"],
+    }
+
+
+def as_begun(settings: S, config: Mapping[str, Any]) -> S:
     """The settings, with the stored run's value of each flag that both commands leave at a default that has since changed."""
-    before = restore(config["settings"]).identity()
+    before, asked = settings.of(config["settings"]).identity(), settings.identity()
     chosen = {*settings.given, *config["changes"], *_DEFINING}
-    if before["gelu"] == "assumed" and settings.gelu != "exact":  # the quick one was assumed
-        chosen.discard("gelu")
-    if (before.get("encoders"), settings.encoders) == (_FIRST_BEST, "best") and "encoders" not in config["changes"]:
+    chosen -= {name for name in _MODELS if name in asked and before[name] == _as_timm_s(asked[name])}
+    if (before.get("encoders"), asked.get("encoders")) == (_FIRST_BEST, "best") and "encoders" not in config["changes"]:
         chosen.discard("encoders")
     return replace(settings, **{name: value for name, value in before.items() if name not in chosen})
 
 
-def tell(asked: Settings, kept: Settings, config: Mapping[str, Any], finished: bool) -> None:
+def tell(asked: Common, kept: Common, config: Mapping[str, Any], finished: bool) -> None:
     """Say how a stored run differs from a new one with the same command."""
     for name, value in kept.identity().items():
         if value != getattr(asked, name) and name != "gelu":
@@ -75,10 +149,23 @@ def tell(asked: Settings, kept: Settings, config: Mapping[str, Any], finished: b
         warn(f"{asked.out} began with --clustering kmeans, which is gone: {outcome}")
 
 
-def classes_by_path(folder: Path) -> dict[str, int]:
-    """For --previous, of a run that recorded no hashes of its photos."""
+@contextlib.contextmanager
+def embeddings(folder: Path, result: Mapping[str, Any], hashes: Mapping[str, str]) -> Iterator[Mapping[str, np.ndarray]]:
+    """A run's embeddings.npz. One that wrote none knows a photo by its path, whose hash is today's, in `hashes`."""
+    if not result.get("knows_photos_by_path"):
+        with np.load(folder / "embeddings.npz") as stored:
+            yield stored
+        return
     rows = list(tables.read_table(folder / "predictions.csv", errors="surrogateescape"))[1:]
-    return {files.unescape(cells[0]): int(cells[1]) for _, cells in rows}
+    clusters = {files.unescape(cells[0]): int(cells[1]) for _, cells in rows}
+    paths = [path for path in clusters if path in hashes]
+    yield {
+        "paths": np.array(paths, dtype=str),
+        "hashes": np.array([hashes[path] for path in paths], dtype=str),
+        "clusters": np.array([clusters[path] for path in paths], dtype=int),
+        "labelled": np.zeros(len(paths), dtype=bool),
+        "image": np.zeros((len(paths), 1)),
+    }
 
 
 def as_clustered(v: Tensor, rule: Mapping[str, Tensor]) -> Tensor:

@@ -1,4 +1,5 @@
 import csv
+import importlib
 import itertools
 import json
 import shutil
@@ -14,13 +15,25 @@ from PIL import Image
 import discover
 import train_ssr2
 import train_vlc
-from ssr2_vlc import experiment, runs
+from ssr2_vlc import storage
+from ssr2_vlc.parsing import parse
+from ssr2_vlc.run import experiment, handover, sorting, writing
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 COLOURS = [(230, 30, 30), (30, 230, 30), (30, 30, 230), (230, 230, 30), (230, 30, 230), (30, 230, 230)]
 LAYERS = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 64}
 both_scripts = pytest.mark.parametrize("script", ["ssr2", "vlc"])
+
+
+def parsed(script, flags):
+    """The settings of a command, from whichever file runs its method."""
+    flags = list(map(str, flags))
+    kind = {"ssr2": train_ssr2, "vlc": train_vlc, "discover": sorting}[script].Settings
+    methods = [method for flag, method in itertools.pairwise(flags) if flag == "--method"]
+    if methods and methods[-1] in handover.baselines():
+        kind = importlib.import_module(handover.baselines()[methods[-1]]).Settings
+    return parse(kind, flags)
 
 
 def copy_of_the_checkout(folder):
@@ -98,7 +111,7 @@ class Trained:
     def __init__(self, folder):
         self.folder = folder
         self.log = [json.loads(line) for file in folder.glob("log.jsonl") for line in file.read_text().splitlines()]
-        self.tensors = runs.load(folder / runs.CHECKPOINT)[0]
+        self.tensors = storage.load(folder / storage.CHECKPOINT)[0]
 
     def same_weights(self, other):
         same_names = self.tensors.keys() == other.tensors.keys()
@@ -146,7 +159,7 @@ class Trainer:
         key = script, *map(str, flags), *options.items()
         if key not in self.trained:
             out = self.folder / f"run{next(self.count)}"
-            with mock.patch.multiple(experiment.Run, finish=mock.DEFAULT, _conclude=mock.DEFAULT):
+            with mock.patch.object(writing, "finish"), mock.patch.object(experiment.Run, "_conclude"):
                 (train_ssr2 if script == "ssr2" else train_vlc).main(self.flags(script, *flags, out=out, **options))
             self.trained[key] = Trained(out)
         return self.trained[key]

@@ -13,8 +13,12 @@ import torch
 import transformers
 from helpers import LAYERS, Trainer, paint_classes, roughen, save_clip
 
-from ssr2_vlc import baselines, encoders, system
-from ssr2_vlc.outputs import figures, report  # noqa: F401 (figures keeps the true map)
+from ssr2_vlc import system
+from ssr2_vlc.baselines import gcd, selex
+from ssr2_vlc.encoders import loading
+from ssr2_vlc.models import ProjectionHead
+from ssr2_vlc.review import report
+from ssr2_vlc.run import figures  # noqa: F401 (which keeps the true map)
 
 NOUNS = ["fox", "frog", "jay", "lemon", "orchid", "iceberg", "kettle", "violin", "harbour", "meadow", "candle", "ladder"]
 NOUNS += ["class4", "class5"]  # as two new classes are called
@@ -39,13 +43,13 @@ def sharing_vocabularies(towers):
 @pytest.fixture(scope="session", autouse=True)
 def quick_runs(weights):
     """Spares the runs costs that have tests of their own: wide heads, the report's map, reading a model again, and fsync."""
-    load_towers, drawing_nothing = encoders.load_towers, {}
+    load_towers, drawing_nothing = loading.load_towers, {}
 
     @functools.lru_cache(20)
     def load_from(random_state, name, flag, reading):
         return load_towers(name, flag, reading), torch.get_rng_state()
 
-    def load_once(name, flag="the encoder", reading=encoders.USUAL):
+    def load_once(name, flag="the encoder", reading=loading.USUAL):
         if not name.startswith(str(weights)):
             return load_towers(name, flag, reading)
         if (name, reading) in drawing_nothing:
@@ -58,10 +62,11 @@ def quick_runs(weights):
         return sharing_vocabularies(towers)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(baselines, "GCD_WIDTH", 512)
-        patch.setattr(baselines, "ProjectionHead", functools.partial(baselines.ProjectionHead, hidden=256))
+        patch.setattr(gcd, "WIDTH", 512)
+        patch.setattr(selex, "WIDTH", 512)
+        patch.setattr(ProjectionHead.__init__, "__defaults__", (256, 256, 0))
         patch.setattr(report, "flatten", lambda z: (z[:, :2] + 1) / 2)
-        patch.setattr(encoders, "load_towers", load_once)
+        patch.setattr(loading, "load_towers", load_once)
         patch.setattr(os, "fsync", lambda descriptor: None)
         yield
 

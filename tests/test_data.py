@@ -9,7 +9,8 @@ from helpers import ROOT, SHARED, refusal
 from miniatures import cifar_tree, miniature
 from PIL import Image
 
-from ssr2_vlc import data, images
+from ssr2_vlc import data
+from ssr2_vlc.inputs import images
 
 EXPECTED = json.loads((ROOT / "tests/golden/splits.json").read_text())
 ANNOTATIONS = SHARED / "protocol/annotations"

@@ -4,16 +4,16 @@ import math
 
 import numpy as np
 import pytest
-from helpers import blobs, refusal
+from helpers import blobs, parsed, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import ortho_group
 from sklearn.metrics import calinski_harabasz_score, silhouette_samples
 from sklearn.neighbors import kneighbors_graph
 
-from ssr2_vlc import config
 from ssr2_vlc import eval as tables
 from ssr2_vlc.eval import cluster_accuracy
+from ssr2_vlc.run import handover
 
 
 def test_one_match_serves_old_and_new():
@@ -64,7 +64,7 @@ def test_sampled_measures_keep_their_meaning_with_many_classes():
 
 
 def stored(folder, flags, score):
-    s = config.parse("ssr2", flags.split())
+    s = parsed("ssr2", flags.split())
     result = {"format": 1, "settings": s.identity(), "changes": s.changes(), "seed": s.seed, "data": "", "weights": {}}
     result["name"] = s.name
     folder.mkdir()
@@ -153,8 +153,9 @@ def test_published_lists_dinov2_figures_and_names_the_datasets_it_knows(capsys):
 
 def test_every_published_row_of_our_methods_is_reached_by_its_flags():
     for row in tables.published_rows():
-        for script in (script for script, methods in config.presets.METHODS.items() if row["method"] in methods):
-            s = config.parse(script, ["--dataset", row["dataset"], "--method", row["method"], *row["flags"].split()])
+        if row["method"] in ("ssr2", "textgcd", "vlc", *handover.baselines()):
+            script = "vlc" if row["method"] == "vlc" else "ssr2"
+            s = parsed(script, ["--dataset", row["dataset"], "--method", row["method"], *row["flags"].split()])
             assert tables.published({"settings": s.identity(), "changes": s.changes()}).startswith(row["all"]), row
 
 
@@ -174,7 +175,7 @@ def test_every_published_row_of_our_methods_is_reached_by_its_flags():
     ],
 )
 def test_a_run_stands_beside_the_published_row_of_its_retriever(flags, expected):
-    chosen = config.parse("ssr2", ["--dataset", *flags.split()])
+    chosen = parsed("ssr2", ["--dataset", *flags.split()])
     assert tables.published({"settings": chosen.identity(), "changes": chosen.changes()}) == expected
 
 
@@ -195,7 +196,7 @@ def test_a_csv_has_negative_numbers_as_numbers_and_a_wide_table_no_absolute_path
     ],
 )
 def test_a_run_stands_only_beside_the_figure_of_its_own_backbone(encoder, expected):
-    chosen = config.parse("ssr2", ["--dataset", "cub", "--method", "simgcd", "--image-encoder", encoder])
+    chosen = parsed("ssr2", ["--dataset", "cub", "--method", "simgcd", "--image-encoder", encoder])
     assert tables.published({"settings": chosen.identity(), "changes": chosen.changes()}).split()[0] == expected
 
 

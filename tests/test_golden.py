@@ -7,8 +7,8 @@ from helpers import ROOT
 
 import train_ssr2
 from ssr2_vlc import losses, rta
-from ssr2_vlc.config import Settings
 from ssr2_vlc.eval import cluster_accuracy
+from train_ssr2 import Settings
 
 GOLDEN = dict(np.load(ROOT / "tests/golden/ssr2.npz"))
 

@@ -10,11 +10,10 @@ import pytest
 from helpers import ROOT, Finished, copy_of_the_checkout, edit, read_csv
 from processes import succeed
 
-from ssr2_vlc import config, source
-
 PIP = sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"
 
 
+HASH = "import train_{0}; from ssr2_vlc.run import source; print(source.code_hash(train_{0}.Settings.file))"
 COMMANDS = ["train-ssr2", "train-vlc", "gcd-discover", "gcd-predict", "gcd-eval"]
 # For each stand-alone file, an expression and its value, worked out by hand.
 ALONE = {
@@ -101,7 +100,7 @@ runpy.run_module(module, run_name="__main__")
         installed = Finished(tmp_path / method)
         assert installed.same_weights(cold.loop(method, small=True))  # though that process hashes strings in another order
         result = installed.results
-        assert result["all"] >= 95 and result["code"] == source.code_hash(config.parse(method, flags[method]))
+        assert result["all"] >= 95 and result["code"] == succeed(HASH.format(method)).strip()
     assert all(f"/{row['name']}/" in row["path"] for row in Finished(tmp_path / "sorted").predictions)
     assert Finished(tmp_path / "discover-test-seed0").predictions == Finished(tmp_path / "sorted").predictions
     assert [row["name"] for row in read_csv(tmp_path / "new.csv")] == ["class1"] * 4

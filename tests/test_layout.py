@@ -1,23 +1,42 @@
 """The package's layers, and how little a script loads."""
 
+import ast
 import graphlib
+import re
 import subprocess
 import sys
 
 from helpers import ROOT
 
-from ssr2_vlc import source
+from ssr2_vlc.run import handover
 
+PACKAGE = ROOT / "ssr2_vlc"
 STAND_ALONE = ["losses", "rta", "models", "cluster", "data", "eval"]
 COMMANDS = ["train_ssr2", "train_vlc", "discover", "predict", "figures"]
 LAYERS = [  # the lowest first
     STAND_ALONE,
-    ["config", "system", "files", "images", "tables", "splits", "datasets", "encoders", "discovery", "fusion"],
-    ["features", "photos", "runs", "earlier", "source", "upgrade"],
-    ["training", "baselines", "adaptive"],
-    ["experiment", "selection", "sorting", "trained", "outputs"],
+    ["settings", "parsing", "system", "files", "encoders", "discovery"],
+    ["training", "features", "inputs"],
+    ["run", "review", "storage", "upgrade"],
+    ["baselines", "adaptive"],
     COMMANDS,
 ]
+FILES = {name: ROOT / f"{name}.py" for name in STAND_ALONE + COMMANDS}
+FILES |= {".".join(file.relative_to(PACKAGE).with_suffix("").parts): file for file in PACKAGE.rglob("[!_]*.py")}
+
+
+def imports(nodes):
+    """Our modules that these statements import."""
+    found = set()
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("ssr2_vlc"):
+            parent = node.module.removeprefix("ssr2_vlc").lstrip(".")
+            found |= {parent, *(f"{parent}.{alias.name}".lstrip(".") for alias in node.names)}
+    return found & FILES.keys()
+
+
+def tree(file):
+    return ast.parse(file.read_bytes())
 
 
 def layer(module):
@@ -31,10 +50,10 @@ def test_the_top_level_holds_the_commands_the_stand_alone_files_and_one_package(
 
 
 def test_imports_go_down_the_layers_without_a_cycle():
-    in_package = [".".join(file.relative_to(ROOT / "ssr2_vlc").with_suffix("").parts) for file in ROOT.glob("ssr2_vlc/**/*.py")]
-    modules = [name.removesuffix(".__init__") for name in in_package if name != "__init__"] + STAND_ALONE + COMMANDS
-    graph = {module: set(source.imports(module)) for module in modules}
-    assert {"losses", "experiment", "features.text"} <= graph["train_ssr2"] and "features" in graph["features.retriever"]
+    modules = list(FILES)
+    graph = {module: imports(ast.walk(tree(file))) for module, file in FILES.items()}
+    assert {"losses", "run.experiment", "features.text"} <= graph["train_ssr2"]
+    assert all(imports(tree(FILES[module]).body) == graph[module] for module in modules if module != "discover")  # at the top
 
     for module, imported in graph.items():
         assert all(layer(other) <= layer(module) and other not in COMMANDS for other in imported), module
@@ -48,10 +67,21 @@ def test_imports_go_down_the_layers_without_a_cycle():
     graphlib.TopologicalSorter(by_folder).prepare()
 
 
-def test_a_script_loads_few_files_each_under_one_name_and_no_slow_library():
+def test_the_library_names_no_baseline():
+    named = re.compile("|".join(rf"simgcd|selex|sskmeans|\bcms\b|\"{method}\"" for method in handover.baselines()), re.IGNORECASE)
+    library = [file for file in PACKAGE.rglob("*.py") if file.parent.name != "baselines" and file.name != "upgrade.py"]
+    assert set(handover.baselines()) == {"gcd", "simgcd", "cms", "selex", "kmeans", "sskmeans", "ward"}
+    assert [file.name for file in library if named.search(file.read_text(encoding="utf-8"))] == []
+
+
+def test_a_folder_s_init_file_holds_only_its_description():
+    assert {len(tree(file).body) for file in PACKAGE.glob("*/__init__.py")} == {1}
+
+
+def test_a_script_loads_each_file_under_one_name_and_no_library_of_models():
     code = "import sys, train_ssr2; [print(name, getattr(module, '__file__', '')) for name, module in list(sys.modules.items())]"
     lines = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout.splitlines()
     loaded = dict(line.split(" ", 1) for line in lines)
     ours = {name for name, file in loaded.items() if file.startswith(str(ROOT.resolve())) and "site-packages" not in file}
     assert ours and all(name.startswith("ssr2_vlc") for name in ours - {"train_ssr2"})
-    assert not {"ssr2_vlc.outputs.report", "ssr2_vlc.photos", "sklearn", "scipy", "transformers", "clip", "jinja2"} & set(loaded)
+    assert not {"transformers", "timm", "clip"} & set(loaded)

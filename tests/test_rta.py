@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssr2_vlc import rta
-from ssr2_vlc.tables import read_list
+from ssr2_vlc.inputs.tables import read_list
 
 
 @given(st.text("abcdefg ", max_size=40), st.integers(0, 1000))

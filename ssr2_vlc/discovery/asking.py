@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssr2_vlc.cluster import sample
-
-from . import space
+from ssr2_vlc.discovery import space
 
 CANDIDATES = 1500
 AFFECTED = 5000

@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator, ClusterMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state, column_or_1d, validate_data
 from torch import Tensor
 
-from . import Answers, fit
+from ssr2_vlc.discovery.fitting import Answers, fit
 
 
 def _untensored(x: Any) -> Any:

@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssr2_vlc.cluster import class_means
-
-from .space import Graph, components, nearest
+from ssr2_vlc.discovery.space import Graph, components, nearest
 
 # The weight of each of `Evidence`'s measures in the log-odds, from scripts/fit_discovery.py.
 WEIGHTS = {
@@ -155,11 +154,11 @@ class Tree(NamedTuple):
         return int(self.leaves.max()) + 1 - int(sums.argmax())
 
 
-def _leaves(graph: Graph, labels: Tensor, earlier: Tensor, at_least: int) -> Tensor:
+def _leaves(graph: Graph, labels: Tensor, staying: Tensor, at_least: int) -> Tensor:
     """A known class's labelled rows are one leaf. Any other row shares one with its nearest, if that is unlabelled too."""
     rows, n_old = torch.arange(len(labels)), int(labels.max()) + 1
     closest = nearest(graph.smoothed, graph.smoothed, 1, skip_self=len(rows) > 1)[1][:, 0]
-    joins = (labels < 0) & (labels[closest] < 0) & (earlier == earlier[closest])
+    joins = (labels < 0) & (labels[closest] < 0) & (staying == staying[closest])
     for groups in (components(rows[joins], closest[joins], len(rows)), rows):
         leaves = torch.where(labels >= 0, labels, n_old + groups).unique(return_inverse=True)[1]
         if leaves.max() + 1 >= at_least:
@@ -179,25 +178,25 @@ def _candidates(smoothed: Tensor, clusters: Tensor, n_old: int) -> tuple[Tensor,
     return pairs // k, pairs % k
 
 
-def _loyalty(clusters: Tensor, earlier: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def _loyalty(clusters: Tensor, staying: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """From -1 to 1 (P,): how many of two clusters' pairs of rows were in one class, less how many were not."""
-    shares = class_means(F.one_hot(earlier + 1)[:, 1:].float(), clusters, int(clusters.max()) + 1)[0]
+    shares = class_means(F.one_hot(staying + 1)[:, 1:].float(), clusters, int(clusters.max()) + 1)[0]
     return 2 * (shares[a] * shares[b]).sum(1) - shares[a].sum(1) * shares[b].sum(1)
 
 
-def grow(evidence: Evidence, earlier: Tensor, at_least: int, watch: Callable[..., None] | None = None) -> Tree:
-    """earlier: each row's class (N,) in an earlier run, or -1. The tree has `at_least` so many leaves, if there are the rows.
+def grow(evidence: Evidence, staying: Tensor, at_least: int, watch: Callable[..., None] | None = None) -> Tree:
+    """staying: each row's class (N,) in an earlier run, or -1. The tree has `at_least` so many leaves, if there are the rows.
 
     `watch` is shown each round's clusters, its pairs in their order, the ranks of those that are merged, and the measures.
     """
     n_old = evidence.n_old
-    clusters = leaves = _leaves(evidence.graph, evidence.labels, earlier, at_least)
+    clusters = leaves = _leaves(evidence.graph, evidence.labels, staying, at_least)
     leaf_of = torch.arange(int(leaves.max()) + 1)  # one leaf of each cluster
     merges, odds = [torch.zeros(0, 2, dtype=torch.long)], [torch.zeros(0)]
     while (k := len(leaf_of)) > max(n_old, 1):
         a, b = _candidates(evidence.graph.smoothed, clusters, n_old)
         measures = evidence.measures(clusters, a, b)
-        log_odds = LOYALTY * _loyalty(clusters, earlier, a, b)
+        log_odds = LOYALTY * _loyalty(clusters, staying, a, b)
         for name, weight in WEIGHTS.items():
             log_odds += weight * measures[name]
 

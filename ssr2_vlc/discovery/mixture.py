@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from .space import Graph
+from ssr2_vlc.discovery.space import Graph
 
 TEMPERATURE = 0.06  # of a soft assignment, on cosines
 PULL = 3.0  # the logit that a row's neighbours add to a cluster if all of them are in it
@@ -92,10 +92,10 @@ def _seem_equal(labels: Tensor, clusters: Tensor) -> bool:
     return bool(are_labelled_alike and are_known_as_large and sizes.log().std() < 0.75)
 
 
-def fit(graph: Graph, labels: Tensor, clusters: Tensor, k: int, earlier: Tensor, balance: bool | None = None) -> Mixture:
+def fit(graph: Graph, labels: Tensor, clusters: Tensor, k: int, staying: Tensor, balance: bool | None = None) -> Mixture:
     """The polished clusters. They get equal sizes if they nearly have them and fit hardly worse so, or if `balance` says so."""
-    seen = earlier >= 0
-    held = F.pad(match(clusters[seen], k, earlier[seen], int(earlier.max()) + 1), (0, 1), value=-1)[earlier]
+    seen = staying >= 0
+    held = F.pad(match(clusters[seen], k, staying[seen], int(staying.max()) + 1), (0, 1), value=-1)[staying]
     free = polish(graph, labels, clusters, k, held)
     if labels.min() >= 0 or not (_seem_equal(labels, free.clusters) if balance is None else balance):
         return free

@@ -7,10 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssr2_vlc.cluster import BLOCK, class_means
-
-from .mixture import PULL, TEMPERATURE, Mixture, held_out_cosines
-from .space import NEIGHBOURS, Graph, Projection, nearest
-from .strays import Surroundings
+from ssr2_vlc.discovery.mixture import PULL, TEMPERATURE, Mixture, held_out_cosines
+from ssr2_vlc.discovery.space import NEIGHBOURS, Graph, Projection, nearest
+from ssr2_vlc.discovery.strays import Surroundings
 
 # A logistic regression of being right on `Placed.evidence` and on how far apart the known classes lie, as
 # scripts/fit_discovery.py finds it.

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ssr2_vlc.cluster import class_means, sample
-
-from .space import NARROW, components, nearest
+from ssr2_vlc.discovery.space import NARROW, components, nearest
 
 BURST_WIDTHS = (0.02, 0.05, 0.1, 0.17, 0.25)  # as shares of the distance between two images of one class
 COMPANY = 3  # the neighbours whose mean distance tells how alone a row is

@@ -11,8 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .parts import CLIP_COLOURS, IMAGENET_COLOURS, Calling, Colours, Reading, frozen, split, split_at_head, unfuse
-from .tower import Block, Framing, PoolingHead, Tokenize, Tower, quick_gelu
+from ssr2_vlc.encoders.parts import (
+    CLIP_COLOURS,
+    IMAGENET_COLOURS,
+    Calling,
+    Colours,
+    Reading,
+    frozen,
+    split,
+    split_at_head,
+    unfuse,
+)
+from ssr2_vlc.encoders.tower import Block, Framing, PoolingHead, Tokenize, Tower, quick_gelu
 
 SIGLIP_COLOURS = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 

@@ -11,10 +11,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from ssr2_vlc.encoders.parts import CLIP_COLOURS, RESAMPLING, Calling, Colours, Reading, frozen, split, split_if_equal, unfuse
+from ssr2_vlc.encoders.tower import Block, Framing, Tokenize, Tower, quick_gelu
 from ssr2_vlc.system import UserError
-
-from .parts import CLIP_COLOURS, RESAMPLING, Calling, Colours, Reading, frozen, split, split_if_equal, unfuse
-from .tower import Block, Framing, Tokenize, Tower, quick_gelu
 
 REPOSITORIES = {  # where timm keeps OpenAI's weights as safetensors, under OpenAI's own keys
     "ViT-B/32": "timm/vit_base_patch32_clip_224.openai",
@@ -146,6 +145,14 @@ def openai(name: str, reading: Reading) -> dict[str, Tower]:
     return towers
 
 
+def _has_openai_s_layout(tower: Any, projection: str) -> bool:
+    """open_clip also wraps timm's and transformers' models, and has blocks of other kinds."""
+    blocks = getattr(getattr(tower, "transformer", None), "resblocks", None)
+    if blocks is None or not isinstance(getattr(tower, projection, None), Tensor):
+        return False
+    return all(getattr(block.attn, "in_proj_weight", None) is not None and hasattr(block.mlp, "c_fc") for block in blocks)
+
+
 def open_clip_format(name: str, reading: Reading) -> dict[str, Tower]:
     try:
         import open_clip
@@ -172,7 +179,10 @@ def open_clip_format(name: str, reading: Reading) -> dict[str, Tower]:
         tokenize=lambda texts: padded_ids(texts).tolist(),
         padded=True,
     )
-    return {
-        "image": split_if_equal(whole_image, lambda: _split_image(visual, colours, **facts)),
-        "text": split_if_equal(whole_text, lambda: _split_text(getattr(model, "text", model), _unpadded(padded_ids))),
-    }
+    towers = {"image": whole_image, "text": whole_text}
+    text = getattr(model, "text", model)
+    if _has_openai_s_layout(visual, "proj") and visual.attn_pool is None:
+        towers["image"] = split_if_equal(whole_image, _split_image(visual, colours, **facts))
+    if _has_openai_s_layout(text, "text_projection") and isinstance(padded_ids, open_clip.SimpleTokenizer):
+        towers["text"] = split_if_equal(whole_text, _split_text(text, _unpadded(padded_ids)))
+    return towers

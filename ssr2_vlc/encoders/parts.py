@@ -1,13 +1,14 @@
 """What the families' loaders assemble a tower with."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .tower import Block, PoolingHead, Tail, Tower, Trunk
+from ssr2_vlc.encoders.tower import Block, Framing, PoolingHead, Tail, Tower, Trunk
 
 IMAGENET_COLOURS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -17,9 +18,21 @@ RESAMPLING = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}  # Pillow
 class Reading(NamedTuple):
     """The flags that say how a model's files are read."""
 
-    own_preprocessing: bool = True  # its configuration of colours and framing is followed
-    gelu: str = "auto"  # of a bare CLIP state dict: "quick" or "exact"; "assumed" reads models as older runs did
-    whole_photo: bool = False  # every photo is stretched to a square, whatever the model's own framing
+    preprocessing: str = "own"
+    gelu: str = "auto"  # of a bare CLIP state dict: "quick" or "exact"
+
+    @property
+    def own_preprocessing(self) -> bool:
+        """Whether its configuration of colours and framing is read."""
+        return self.preprocessing != "standard"
+
+    def framed(self, tower: Tower) -> Tower:
+        """The image tower, with the framing that these flags put in place of its own."""
+        if self.preprocessing == "whole":
+            return replace(tower, framing=tower.framing._replace(squash=True, crop=1.0))
+        if self.preprocessing == "crop":
+            return replace(tower, framing=Framing(crop=224 / 256))
+        return tower
 
 
 class Colours(nn.Module):
@@ -95,13 +108,8 @@ def frozen(layers: Sequence[nn.Module], **facts: Any) -> Tower:
 
 
 @torch.no_grad()
-def split_if_equal(whole: Tower, split: Callable[[], Tower]) -> Tower:
+def split_if_equal(whole: Tower, split: Tower) -> Tower:
     """The split tower if it gives the whole one's embedding. timm and open_clip have more variants than could be listed."""
-    try:
-        tower = split()
-        ours = tower.tail(tower.trunk(_example(tower)))
-        theirs = whole.trunk(_example(whole))[:, 0]
-        equal = torch.allclose(F.normalize(ours, dim=1), F.normalize(theirs, dim=1), atol=1e-4)
-    except (AttributeError, RuntimeError, TypeError, ValueError):  # a part is absent, or has another shape
-        equal = False
-    return tower if equal else whole
+    ours = F.normalize(split.tail(split.trunk(_example(split))), dim=1)
+    theirs = F.normalize(whole.trunk(_example(whole))[:, 0], dim=1)
+    return split if ours.shape == theirs.shape and torch.allclose(ours, theirs, atol=1e-4) else whole

@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssr2_vlc.encoders.tower import Tower
 from ssr2_vlc.rta import TAG_PREFIX
-
-from .tower import Tower
 
 TOKENS = 18  # that are computed, of 64
 EXAMPLES = ("dog", "red car", "mountain lake", "tool", "oak tree", "musical instrument", "beetle", "woman")

@@ -6,8 +6,19 @@ from typing import Any
 
 from torch import nn
 
-from .parts import IMAGENET_COLOURS, RESAMPLING, Calling, Colours, Reading, frozen, split, split_at_head, split_if_equal, unfuse
-from .tower import Block, Framing, PoolingHead, Tower
+from ssr2_vlc.encoders.parts import (
+    IMAGENET_COLOURS,
+    RESAMPLING,
+    Calling,
+    Colours,
+    Reading,
+    frozen,
+    split,
+    split_at_head,
+    split_if_equal,
+    unfuse,
+)
+from ssr2_vlc.encoders.tower import Block, Framing, PoolingHead, Tower
 
 
 def _block(source: Any) -> Block:
@@ -23,6 +34,25 @@ def _block(source: Any) -> Block:
 def _head(source: Any) -> PoolingHead:
     linears = [source.q, *unfuse(source.kv.weight, source.kv.bias, parts=2), source.proj, source.mlp.fc1, source.mlp.fc2]
     return PoolingHead(source.latent, linears, source.norm, source.num_heads, source.mlp.act)
+
+
+def _is_plain_vit(model: Any) -> bool:
+    """Whether it has the parts that `_split` takes."""
+    from timm import layers
+    from timm.models import vision_transformer
+
+    if type(model) is not vision_transformer.VisionTransformer:
+        return False
+    if model.attn_pool and type(model.attn_pool) is not layers.AttentionPoolLatent:
+        return False
+    for block in model.blocks:
+        if type(block) is not vision_transformer.Block or type(block.attn) is not vision_transformer.Attention:
+            return False
+        if not isinstance(block.mlp, layers.Mlp | layers.GluMlp) or not isinstance(block.norm1, nn.LayerNorm):
+            return False
+        if block.norm1.bias is None or block.attn.qkv.out_features != 3 * model.embed_dim:
+            return False
+    return True
 
 
 def _split(model: Any, colours: Colours, **facts: Any) -> Tower:
@@ -56,4 +86,7 @@ def load(name: str, reading: Reading) -> dict[str, Tower]:
         framing = Framing(config["crop_mode"] == "squash", min(1.0, config["crop_pct"]), RESAMPLING[config["interpolation"]])
     any_size = not model.pretrained_cfg.get("fixed_input_size")
     facts = {"size": config["input_size"][-1], "patch": int(any_size), "framing": framing}
-    return {"image": split_if_equal(frozen([colours, model], **facts), lambda: _split(copy.deepcopy(model), colours, **facts))}
+    tower = frozen([colours, model], **facts)
+    if _is_plain_vit(model):
+        tower = split_if_equal(tower, _split(copy.deepcopy(model), colours, **facts))
+    return {"image": tower}

@@ -200,7 +200,7 @@ class Trunk(nn.Module):
 
 
 class Tail(nn.Module):
-    """The trained part: any `earlier` blocks, the last block, a frozen layer norm and a projection.
+    """The trained part: any `lower` blocks, the last block, a frozen layer norm and a projection.
 
     `read` says what the embedding is: the "first" token, the "last", the "mean" of all but the first `skip`, or the output
     of a pooling "head". With no block, the trunk is a whole model and its one token is projected.
@@ -215,7 +215,7 @@ class Tail(nn.Module):
         super().__init__()
         self.block = block.requires_grad_(True) if block else None
         self.norm = norm.requires_grad_(False)
-        self.earlier = nn.ModuleList()
+        self.lower = nn.ModuleList()
         self.before_head: nn.Module = nn.Identity()  # the frozen layer norm between those and a pooling head
         self.causal = False
         self.read = read
@@ -236,10 +236,10 @@ class Tail(nn.Module):
     def _below_last(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The last block's input."""
         x = x[..., : self.width]
-        if not self.earlier:
+        if not self.lower:
             return x
         x = x.to(self.projection.dtype)
-        for block in self.earlier:
+        for block in self.lower:
             x = block(x, None if self.causal else mask, self.causal)
         return self.before_head(x)
 
@@ -249,7 +249,7 @@ class Tail(nn.Module):
         dtype = self.projection.dtype
         if not (is_plain(self.block, Block) and self.block.has_plain_layers()):
             return self.block(x.to(dtype), None if self.causal else mask, self.causal)[rows, positions]
-        if self.earlier:  # the trunk's own tokens have a mean of zero already
+        if self.lower:  # the trunk's own tokens have a mean of zero already
             x = x - x.mean(2, keepdim=True)
         return self.block.one_query(self._computable(x), x[rows, positions].to(dtype), mask)
 
@@ -288,7 +288,7 @@ class Tail(nn.Module):
 
     def frozen_patches(self, x: Tensor) -> Tensor | None:
         """Those of `all_tokens` after the first, if no trained layer makes them: a head's inputs, or what x carries."""
-        if self.read == "head" and not self.earlier:
+        if self.read == "head" and not self.lower:
             return x
         if x.shape[2] > self.width:
             return x[:, 1:, self.width :]
@@ -328,7 +328,7 @@ class Tower:
             raise UserError(f"{asked}: give at most {len(trunk.blocks) + 1}")
         if count == 1:
             return
-        tail.earlier = nn.ModuleList(list(trunk.blocks)[1 - count :]).requires_grad_(True)
+        tail.lower = nn.ModuleList(list(trunk.blocks)[1 - count :]).requires_grad_(True)
         del trunk.blocks[1 - count :]
         if trunk.norm:
             tail.before_head, trunk.norm = trunk.norm, None

@@ -1,11 +1,10 @@
-"""The cache of frozen encoders' outputs, keyed by image content, weights and augmentation.
+"""Frozen encoders' outputs for images, cached by image content, weights and augmentation.
 
 Each entry is one file, written atomically and ending in its checksum. So runs can share a cache without locks, and an entry
 that is cut short or damaged is computed again.
 """
 
 import functools
-import hashlib
 import os
 import shutil
 import zlib
@@ -21,17 +20,13 @@ from torch import Tensor
 
 from ssr2_vlc import data, files, system
 from ssr2_vlc.encoders.tower import Framing
-from ssr2_vlc.images import Images, load_image, view_rng
+from ssr2_vlc.features import gpu_images
+from ssr2_vlc.files import digest
+from ssr2_vlc.inputs.images import Images, load_image, view_rng
 from ssr2_vlc.system import progress, say
-
-from . import gpu_images
 
 FORMAT = 1  # part of every key, so a change to what is stored just starts new entries
 RESERVE = 2**30  # bytes that the cache leaves free on its disk
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def _bytes(tensor: Tensor) -> memoryview:
@@ -275,11 +270,14 @@ class CachedImages:
         self.resident = resident.unflatten(0, (len(self), -1))
 
     @torch.no_grad()
-    def embed(self, tail: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
-        """tail(output) of every image, unaugmented: (N, ...) in float32 on the CPU."""
+    def embed(self, tail: Callable[[Tensor], Tensor] = lambda x: x, views: Tensor | None = None) -> Tensor:
+        """tail(output) of every image, unaugmented or in its view of `views` (N,): (N, ...) in float32 on the CPU."""
+        rows = self._rows(1)
+        if views is not None:
+            rows[:, 1] = views
 
         def of(images: Sequence[int]) -> list[Tensor]:
-            batches = self._rows(1)[list(images)].split(256 if self.on_gpu else 64)
+            batches = rows[list(images)].split(256 if self.on_gpu else 64)
             result, start = torch.empty(0), 0
             for values in progress(self.stream(batches), "embedding", len(batches)):
                 embedded = tail(values)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ssr2_vlc import system
 from ssr2_vlc.data import Augmentation, Source
-from ssr2_vlc.images import load_image
+from ssr2_vlc.inputs.images import load_image
 
 LONGEST = 3  # times the view's size: a photo with a longer side is shrunk on the host
 

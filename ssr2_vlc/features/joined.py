@@ -10,23 +10,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssr2_vlc import data, system
-from ssr2_vlc.config import ENCODERS
-from ssr2_vlc.encoders import is_clip, load_tower
+from ssr2_vlc.encoders.loading import is_clip, load_tower
 from ssr2_vlc.encoders.tower import Tower, fingerprint
-from ssr2_vlc.images import DECODING, Images, load_image
+from ssr2_vlc.features.cache import Store
+from ssr2_vlc.features.retriever import Retriever
+from ssr2_vlc.features.towers import Features
+from ssr2_vlc.inputs.images import DECODING, Images, load_image
+from ssr2_vlc.settings import SIGLIP_2
 from ssr2_vlc.system import UserError, progress, say
 
-from . import Features
-from .cache import Store
-from .retriever import Retriever
+# As NAME@PIXELS where the size is not the model's own
+ENCODERS = {"best": f"{SIGLIP_2},facebook/dinov2-base@168", "fast": "facebook/dinov2-small@168"}
 
 
 class JoinedEncoders:
     """The models of --encoders, and the --retriever that names classes, which is loaded once if it is among them."""
 
-    def __init__(self, features: Features) -> None:
+    def __init__(self, features: Features, encoders: str) -> None:
         self.features = features
-        listed = ENCODERS.get(features.settings.encoders, features.settings.encoders).split(",")
+        listed = ENCODERS.get(encoders, encoders).split(",")
         self.names, self.towers = list[str](), list[Tower]()
         for entry in listed:
             name, _, size = entry.rpartition("@") if entry.rpartition("@")[2].isdecimal() else (entry, "", "0")
@@ -42,7 +44,7 @@ class JoinedEncoders:
     def retriever(self) -> Retriever:
         features = self.features
         name = features.settings.retriever
-        if not is_clip(name, "--retriever", features.settings.reading):
+        if not is_clip(name, "--retriever"):
             raise UserError(f"--retriever {name} cannot read names: give a CLIP or a SigLIP, or '' for numbers")
         return Retriever(features)
 
@@ -51,7 +53,9 @@ class JoinedEncoders:
         if name == features.settings.retriever and not size and self.retriever.image:
             return self.retriever.image
         tower = load_tower(name, "image", "--encoders", features.settings.reading).to(features.device, features.precision)
-        return tower.resized(size, f"the size in --encoders {name}@{size} does not suit that model") if size else tower
+        if size:
+            tower = tower.resized(size, f"the size in --encoders {name}@{size} does not suit that model")
+        return features.settings.reading.framed(tower)
 
     @torch.no_grad()
     def _encode(self, views: Sequence[Sequence[np.ndarray]], chunk: int) -> Tensor:

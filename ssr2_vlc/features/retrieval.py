@@ -7,16 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ssr2_vlc import rta, system, tables
-from ssr2_vlc.datasets import Sets
+from ssr2_vlc import rta, system
 from ssr2_vlc.encoders.tower import Tower
-from ssr2_vlc.images import Images, content_hash
+from ssr2_vlc.features.cache import CachedImages, Store
+from ssr2_vlc.features.retriever import Retriever
+from ssr2_vlc.features.text import Prompts, TextTrunk
+from ssr2_vlc.features.towers import Features
+from ssr2_vlc.inputs import tables
+from ssr2_vlc.inputs.datasets import Sets
+from ssr2_vlc.inputs.images import Images, content_hash
 from ssr2_vlc.system import UserError
-
-from . import Features
-from .cache import CachedImages, Store
-from .retriever import Retriever
-from .text import Prompts, TextTrunk
 
 ATTRIBUTES_SHORTLISTED = 1920  # at most, where text is slow to embed; fewer than of the tags, which weigh twice as much
 
@@ -28,6 +28,16 @@ class Vocabulary(NamedTuple):
     keys: Tensor  # (m, d): the entries' unit embeddings
     queries: Tensor  # (n, d): those of some scored images, in the same space
     rows: Tensor | slice = slice(None)  # which images those are
+
+
+class Prompting(NamedTuple):
+    """How an image's text is made of the entries that are nearest to it."""
+
+    base_prompt: str
+    num_tags: int
+    num_attributes: int
+    joined: bool  # in one sentence, instead of being aggregated
+    alpha: float
 
 
 def lexicon(features: Features, source: str, field: str = "lemma") -> list[str]:
@@ -70,64 +80,86 @@ def _vocabulary(retriever: Retriever, queries: Tensor, entries: list[str]) -> Vo
     return Vocabulary(entries, retriever.keys(entries).cpu(), queries)
 
 
+def candidate_names(features: Features, images: Images) -> Vocabulary | None:
+    """For a method with no text of its own: WordNet's nouns or --vocabulary, if it has a --retriever."""
+    if not features.settings.retriever:
+        return None
+    retriever = Retriever(features)
+    queries = retriever.queries(images)
+    entries = retriever.shortlist(lexicon(features, features.settings.vocabulary or "wordnet"), queries, 4)
+    return Vocabulary(entries, retriever.keys(entries).cpu(), queries)
+
+
 def nearest_prompts(
-    retriever: Retriever, tower: Tower, queries: Tensor, tags: list[str], attributes: list[str], typos: int = 0
+    retriever: Retriever, tower: Tower, queries: Tensor, prompting: Prompting, lexicons: Sequence[list[str]], typos: int = 0
 ) -> Prompts:
     """Each image's nearest tags and attributes, behind the base prompt or joined with it in one sentence."""
-    features, settings = retriever.features, retriever.features.settings
-    tag_rows = rta.nearest(queries, retriever.keys(tags), settings.num_tags).cpu()
-    attribute_rows = rta.nearest(queries, retriever.keys(attributes), settings.num_attributes).cpu()
+    features, (tags, attributes) = retriever.features, lexicons
+    tag_rows = rta.nearest(queries, retriever.keys(tags), prompting.num_tags).cpu()
+    attribute_rows = rta.nearest(queries, retriever.keys(attributes), prompting.num_attributes).cpu()
     n_tags = tag_rows.shape[1]
 
-    texts = [settings.base_prompt, *(tag.replace(rta.TAG_PREFIX, "") for tag in tags), *attributes]
+    texts = [prompting.base_prompt, *(tag.replace(rta.TAG_PREFIX, "") for tag in tags), *attributes]
     base_rows = torch.zeros_like(tag_rows[:, :1])
     table = torch.cat([base_rows, 1 + tag_rows, 1 + len(tags) + attribute_rows], 1)  # (N, prompts): indices into `texts`
-    if settings.text == "joined":
+    if prompting.joined:
         rows = [[texts[i] for i in row] for row in table.tolist()]
         texts = [rta.joined_sentence(row[0], row[1 : 1 + n_tags], row[1 + n_tags :]) for row in rows]
         table = torch.arange(len(texts))[:, None]
     trunk = TextTrunk(tower, features.precision, features.cache_dir)
-    return Prompts(trunk, texts, table, n_tags, typos, settings.alpha)
+    return Prompts(trunk, texts, table, n_tags, typos, prompting.alpha)
 
 
 class RetrievedText:
-    """SSR²-GCD's text. A method with no text tower retrieves only to name its classes, or not at all."""
+    """Each image's prompts for the text tower. sources: what --tags and --attributes name."""
 
-    def __init__(self, features: Features, tower: Tower | None, images: Sets[Images], dropped_names: Sequence[str]) -> None:
-        settings = features.settings
-        self.prompts: Sets[Prompts | None] = Sets(None, None, None)
-        self.vocabulary: Vocabulary | None = None
-        self.lexicons: list[list[str]] = []  # the tags and attributes that were searched
-        self.summary: dict[str, dict[str, int]] = {}  # for results.json
-        if not settings.retriever:
-            return
-
-        all_tags, all_attributes = lexicon(features, settings.tags), lexicon(features, settings.attributes, "definition")
+    def __init__(
+        self,
+        features: Features,
+        tower: Tower,
+        images: Sets[Images],
+        prompting: Prompting,
+        sources: tuple[str, str],
+        dropped_names: Sequence[str] = (),
+    ) -> None:
+        self.tower = tower
+        self.prompting = prompting
+        all_tags, all_attributes = lexicon(features, sources[0]), lexicon(features, sources[1], "definition")
         tags, attributes = _without(all_tags, dropped_names), _without(all_attributes, dropped_names)
-        self.summary["removed"] = {"tags": len(all_tags) - len(tags), "attributes": len(all_attributes) - len(attributes)}
-        _check_dropped(dropped_names, sum(self.summary["removed"].values()))
+        self.removed = {"tags": len(all_tags) - len(tags), "attributes": len(all_attributes) - len(attributes)}
+        _check_dropped(dropped_names, sum(self.removed.values()))
 
         retriever = Retriever(features)
         queries = images.map(retriever.queries)
-        tags = retriever.shortlist(tags, queries.pool, settings.num_tags)
-        if tower:
-            attributes = retriever.shortlist(attributes, queries.pool, settings.num_attributes, ATTRIBUTES_SHORTLISTED)
-            self.prompts = queries.map(
-                lambda part: nearest_prompts(retriever, tower, part, tags, attributes, settings.typos * (part is queries.pool))
-            )
-        self.lexicons = [tags, attributes]
+        tags = retriever.shortlist(tags, queries.pool, prompting.num_tags)
+        attributes = retriever.shortlist(attributes, queries.pool, prompting.num_attributes, ATTRIBUTES_SHORTLISTED)
+        self.lexicons = [tags, attributes]  # as they were searched
+
+        def prompts(part: Tensor) -> Prompts:
+            typos = features.settings.typos if part is queries.pool else 0
+            return nearest_prompts(retriever, tower, part, prompting, self.lexicons, typos)
+
+        self.prompts = queries.map(prompts)
         self.vocabulary = _vocabulary(retriever, queries.scored, tags)
 
 
 class Words:
-    """VLC's word memory, and what searches it: the embedding h, or where images and words share no space, a frozen retriever.
+    """A word memory, and what searches it: the embedding h, or where images and words share no space, a frozen retriever.
 
-    frozen: the images' unit embeddings before training.
+    frozen: the images' unit embeddings before training. count: the words that an image gets.
     """
 
-    def __init__(self, features: Features, images: Sets[Images], frozen: Sets[Tensor], dropped_names: Sequence[str]) -> None:
+    def __init__(
+        self,
+        features: Features,
+        images: Sets[Images],
+        frozen: Sets[dict[str, Tensor]],
+        captions: str,
+        count: int,
+        dropped_names: Sequence[str] = (),
+    ) -> None:
         settings = features.settings
-        whole = system.on_first(lambda: word_memory(settings.captions, features.cache_dir))
+        whole = system.on_first(lambda: word_memory(captions, features.cache_dir))
         allowed = _without(whole, dropped_names, single_words=True)
         self.removed = len(whole) - len(allowed)
         _check_dropped(dropped_names, self.removed)
@@ -136,12 +168,14 @@ class Words:
             system.warn(f"--text-encoder has no effect, since {retriever.name} embeds the words itself")
 
         self.cached_queries: CachedImages | None = None  # the retriever's, of the pool's views; none where h searches
-        self.queries = frozen
+        self.queries = frozen.map(lambda z: z["image"])
         if not (retriever.image and retriever.name == settings.image_encoder):
-            self.cached_queries = retriever.cached_queries(images.pool, settings.views if settings.has_text else 0)
-            needed = images if settings.inductive else images._replace(validation=images.pool)
+            self.cached_queries = retriever.cached_queries(images.pool, settings.views)
+            needed = images if settings.inductive else images.without_validation()
             self.queries = needed.map(lambda part: retriever.cached_queries(part).embed())
 
-        self.memory = retriever.shortlist(allowed, self.queries.pool, settings.num_words)
+        self.memory = retriever.shortlist(allowed, self.queries.pool, count)
         self.keys = retriever.keys(self.memory)
         self.vocabulary = _vocabulary(retriever, self.queries.scored, self.memory)
+        means = self.queries.without_validation().map(lambda queries: rta.mean_words(queries, self.keys, count))
+        self.frozen = frozen.map(lambda z, t: z | {"text": t}, means)  # with the mean of each image's nearest words

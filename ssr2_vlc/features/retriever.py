@@ -8,14 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssr2_vlc import encoders, rta, system
+from ssr2_vlc import rta, system
+from ssr2_vlc.encoders import loading
+from ssr2_vlc.encoders.sketch import Sketch
 from ssr2_vlc.encoders.tower import DTYPES, Tower, fingerprint
-from ssr2_vlc.images import Images
+from ssr2_vlc.features import shortlist
+from ssr2_vlc.features.cache import CachedImages, Store
+from ssr2_vlc.features.text import TextTrunk
+from ssr2_vlc.features.towers import Features
+from ssr2_vlc.files import digest
+from ssr2_vlc.inputs.images import Images
 from ssr2_vlc.system import progress, say
-
-from . import Features, shortlist
-from .cache import CachedImages, Store, digest
-from .text import TextTrunk
 
 TOKENIZING = 2  # part of the cache's keys: raise it whenever a text's tokens change
 FEW = 200  # slow entries, which are not worth sketching
@@ -26,9 +29,9 @@ def _name(features: Features) -> str:
     settings = features.settings
     if settings.retriever != "backbone":
         return settings.retriever
-    if encoders.is_clip(settings.image_encoder, "--image-encoder", settings.reading):
+    if loading.is_clip(settings.image_encoder, "--image-encoder"):
         return settings.image_encoder
-    if not encoders.is_clip(settings.text_encoder, "--text-encoder", settings.reading):
+    if not loading.is_clip(settings.text_encoder, "--text-encoder"):
         return settings.image_encoder
     say(f"--image-encoder {settings.image_encoder} has no text tower, so {settings.text_encoder} retrieves")
     return settings.text_encoder
@@ -44,22 +47,22 @@ class Retriever:
         self.features = features
         self.image: Tower | None = None
         self.name = _name(features)
-        if encoders.is_clip(self.name, "--retriever", settings.reading):
-            towers = encoders.load_towers(self.name, "--retriever", settings.reading)
+        if loading.is_clip(self.name, "--retriever"):
+            towers = loading.load_towers(self.name, "--retriever", settings.reading)
             self.image = towers["image"].to(device, precision)
             self.text = towers["text"]
             parts: list[torch.nn.Module] = [self.image.trunk, self.image.tail]
             self.size, self.framing = self.image.size, self.image.framing
         else:
-            self.classifier = encoders.load_classifier(self.name, "--retriever", settings.reading).to(device)
+            self.classifier = loading.load_classifier(self.name, "--retriever", settings.reading).to(device)
             self.classifier.model.to(DTYPES[precision], memory_format=torch.channels_last)
-            self.text = encoders.load_tower(settings.text_encoder, "text", "--text-encoder", settings.reading)
+            self.text = loading.load_tower(settings.text_encoder, "text", "--text-encoder", settings.reading)
             parts = [self.classifier]
             self.size, self.framing = self.classifier.size, self.classifier.framing
         self.text_trunk = TextTrunk(self.text.to(device, precision), precision)
         self.text_key = fingerprint(self.text.trunk), fingerprint(self.text.tail), device.type
         self.image_key = *map(fingerprint, parts), *self.text_key
-        if settings.script != "discover":  # which may be given another retriever, since it only names
+        if not settings.only_sorts:  # such a run may be given another retriever, to be renamed
             features.note_weights("retriever", self.image_key[0])
 
     def keys(self, entries: Sequence[str]) -> Tensor:
@@ -100,8 +103,6 @@ class Retriever:
 
     def finalists(self, entries: list[str], queries: Tensor, k: int, most: int) -> list[str]:
         """Where embedding is slow, about k entries for each of a few queries: the nearest by a search among `most` sketches."""
-        from ssr2_vlc.encoders.sketch import Sketch
-
         if not self.text_trunk.slow or self.text_trunk.is_whole or len(entries) <= FEW + k * len(queries):
             return self.shortlist(entries, queries, k, most)
         store, sketch = Store(self.features.cache_dir, "lexicon", *self.text_key, TOKENIZING, "sketches"), Sketch(self.text)

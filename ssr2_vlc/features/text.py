@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from ssr2_vlc import rta, system
 from ssr2_vlc.encoders.tower import Tail, Tower, fingerprint
+from ssr2_vlc.features.cache import Store
+from ssr2_vlc.files import digest
 from ssr2_vlc.system import progress
-
-from .cache import Store, digest
 
 KEPT_BYTES = 2**31  # of trunk tokens in memory; prompts past this go through the trunk at each use
 WIDTHS = (16, 32)  # tokens that a GPU pads a prompt to; a longer one gets the tower's full length

@@ -6,9 +6,10 @@ from helpers import on_siglip, read_csv
 from pretend import pretend
 
 import predict
-from ssr2_vlc import images, losses, runs
-from ssr2_vlc.config import Settings
-from ssr2_vlc.features import Features
+from ssr2_vlc import losses, storage
+from ssr2_vlc.features.towers import Features
+from ssr2_vlc.inputs import images
+from train_ssr2 import Settings
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +30,8 @@ def short_calls(monkeypatch):
         ("cuda", "vlc", "--inductive --views 0", True),
         ("mps", "vlc", "siglip", False),
         ("cuda", "vlc", "--method gcd --representation ssr2", False),
+        ("cuda", "vlc", "--method cms", False),
+        ("mps", "vlc", "--method selex", False),
     ],
 )
 def test_training_and_predicting(kind, script, flags, small, shared_trainer, weights, tmp_path, monkeypatch):
@@ -84,7 +87,7 @@ def test_a_gpu_s_trunks_run_in_16_bits_and_the_run_goes_on_anywhere(bf16, precis
         assert chosen.tower("image").trunk.blocks[0].fc1.weight.dtype == dtype
         finished = cold("ssr2", *flags, "--device", "cuda")
     assert finished.log[0]["loss"] == pytest.approx(cold.loop("ssr2", *flags[2:]).log[0]["loss"], rel=0.03)
-    assert {x.dtype for x in runs.section(finished.tensors, "model.tails").values()} == {torch.float32}
+    assert {x.dtype for x in storage.section(finished.tensors, "model.tails").values()} == {torch.float32}
     (finished.folder / "results.json").unlink()
     resumed = cold("ssr2", *flags, out=finished.folder)
     assert resumed.results["precision"] == precision and resumed.same_weights(finished)

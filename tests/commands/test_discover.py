@@ -8,13 +8,14 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import both_scripts, edit, paint, paint_classes, read_csv, refusal
+from helpers import both_scripts, edit, paint, paint_classes, parsed, read_csv, refusal
 from PIL import Image, PngImagePlugin
 
 import predict
-from ssr2_vlc import config, data, images
+from ssr2_vlc import data
 from ssr2_vlc import eval as tables
-from ssr2_vlc.outputs import writing
+from ssr2_vlc.inputs import images
+from ssr2_vlc.run import writing
 from ssr2_vlc.system import UserError
 
 
@@ -67,7 +68,7 @@ def test_a_dataset_is_scored_and_tabled(train, colours, capsys):
 
 def test_a_new_vocabulary_renames_without_clustering(train, home, tmp_path, monkeypatch):
     first = train.discover(*home)
-    monkeypatch.setattr("ssr2_vlc.discovery.fit", None)
+    monkeypatch.setattr("ssr2_vlc.discovery.fitting.fit", None)
     (tmp_path / "names.txt").write_text("Class0\nplum\n")
     again = train.discover(*home, "--vocabulary", tmp_path / "names.txt", out=first.folder)
     assert [row["cluster"] for row in again.predictions] == [row["cluster"] for row in first.predictions]
@@ -189,15 +190,15 @@ def test_an_export_keeps_outliers_out_of_the_classes_and_takes_names_that_window
 
 def test_a_round_takes_the_previous_one_s_flags_unless_it_is_given_others(cold, home, tmp_path, capsys):
     first = cold.discover(*home, "--seed", 4, "--num-classes", 5)
-    again = config.parse("discover", ["--previous", str(first.folder)])
+    again = parsed("discover", ["--previous", str(first.folder)])
     assert (again.labelled, again.unlabelled) == tuple(map(str, home)) and again.cache_dir == str(tmp_path / "cache")
     assert (again.seed, again.device, again.num_classes, again.out) == (4, "cpu", "auto", str(tmp_path / "discover-inbox-seed4"))
     assert (again.encoders, again.vocabulary) == (first.results["settings"]["encoders"], str(cold.weights / "tags.csv"))
-    other = config.parse("discover", ["--previous", str(first.folder), "--seed", "0", "--encoders", "best"])
+    other = parsed("discover", ["--previous", str(first.folder), "--seed", "0", "--encoders", "best"])
     assert (other.seed, other.encoders) == (0, "best")
-    assert config.parse("vlc", ["--previous", str(first.folder)]).retriever == "backbone"
+    assert parsed("vlc", ["--previous", str(first.folder)]).retriever == "backbone"
     with pytest.raises(SystemExit):
-        config.parse("discover", ["--previous", str(first.folder), "--labelled", "labels-never0saved.csv"])
+        parsed("discover", ["--previous", str(first.folder), "--labelled", "labels-never0saved.csv"])
     assert "press Save" in capsys.readouterr().err
 
 
@@ -215,7 +216,7 @@ def test_edited_tags_change_nothing(cold, home, capsys):
 
 
 def test_the_clusters_are_written_before_they_are_named(train, home, tmp_path):
-    with mock.patch("ssr2_vlc.sorting._vocabulary", side_effect=UserError("no names")):
+    with mock.patch("ssr2_vlc.run.sorting._vocabulary", side_effect=UserError("no names")):
         refusal(train.discover, *home, out=tmp_path / "run")
     draft = read_csv(tmp_path / "run/predictions.csv")
     assert {row["name"] for row in draft} == {"class0", "class1", "class2", "cluster 3", "cluster 4"}

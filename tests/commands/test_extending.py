@@ -1,19 +1,29 @@
 """The examples of docs/extending.md, pasted into a copy of the checkout as the page says."""
 
+import json
 import re
+import runpy
+import shlex
 import shutil
 import subprocess
+import sys
 import textwrap
+from unittest import mock
 
-from helpers import ROOT, Finished, copy_of_the_checkout, edit
+import pytest
+from helpers import ROOT, Finished, copy_of_the_checkout, edit, refusal
 from processes import succeed
 
+import ssr2_vlc
+import train_vlc
+
 DRIVER = """
-import runpy, sys
-from ssr2_vlc.outputs import report
+import os, runpy, sys
+from ssr2_vlc.review import report
 report.flatten = lambda z: z[:, :2]
 for sys.argv in commands:
     runpy.run_path(sys.argv[0], run_name="__main__")
+os.remove("mine.py")
 exec(example)
 assert (z[0] - z[1]).abs().max() < 1e-6
 """
@@ -27,14 +37,15 @@ def commands_of(shell_text, folder):
 def test_every_example_runs(train, colours, tmp_path):
     page = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
     assert not re.search(r"^ {4}", re.sub(r"(?s)```.*?```", "", page), re.MULTILINE)  # no example outside a fence
-    loop, from_python, loss, flag, term, lora, dataset = re.findall(r"(?s)```\w+\n(.*?)```", page)
+    copy, flag, term, optimizer, loop, from_python, lora, dataset = re.findall(r"(?s)```\w+\n(.*?)```", page)
 
     code = copy_of_the_checkout(tmp_path / "code")
+    subprocess.run(copy, shell=True, cwd=code, check=True)
     for file, line, example, depth in [
-        ("losses.py", "def coding_rate(", loss, 0),
-        ("ssr2_vlc/config/settings.py", "    nu: float", flag, 4),
-        ("train_ssr2.py", "    return terms\n", term, 4),
-        ("ssr2_vlc/features/__init__.py", "        tower.to(self.device", lora, 8),
+        ("mine.py", "    knn: int", flag, 4),
+        ("mine.py", "                optimizer.zero_grad()", term, 16),
+        ("mine.py", "\n        for epoch in", optimizer, 8),
+        ("ssr2_vlc/features/towers.py", "        tower.to(self.device", lora, 8),
         ("data.py", "class MissingData(", dataset, 0),
     ]:
         edit(code / file, line, textwrap.indent(example, " " * depth) + line)
@@ -42,21 +53,48 @@ def test_every_example_runs(train, colours, tmp_path):
     (tmp_path / "train.txt").write_text("".join(f"{photos[i % 48]} moth{i // 4}\n" for i in range(160)))
     shutil.copy(photos[0], code / "bird.jpg")
 
-    folders = [code / f"runs/my-loss-cub-seed{seed}" for seed in range(3)]
+    folders = [code / f"runs/mine-cub-seed{seed}" for seed in range(3)]
     for folder in folders:
         folder.mkdir(parents=True)
     *seeds, table = commands_of(loop, code)
     moths = ["--dataset", "moths", "--data-root", tmp_path]
     for command, folder in zip(seeds, folders, strict=True):
-        command += train.flags(
-            "ssr2", "--uniformity", 0.5, "--epochs", 1, "--batch-size", 80, "--views", 1, out=folder, data=moths
-        )
+        command += train.flags("vlc", "--retriever", "", "--batch-size", 80, "--views", 1, out=folder, data=moths)
     example = from_python.replace('device="cpu"', f'device="cpu", cache_dir="{tmp_path}"')
     output = succeed(f"commands = {[*seeds, table]!r}\nexample = {example!r}{DRIVER}", folder=code)
-    assert re.search(r"my-loss \(ssr2\) +3 ", output) and output.endswith("torch.Size([128, 32])\n")
+    assert re.search(r"\nmine .*--uniformity 0.5.* +3 ", output) and output.endswith("torch.Size([128, 32])\n")
 
     first, second = map(Finished, folders[:2])
     assert first.log[0]["uniformity"] < 0 and (first.results["n_old"], first.results["k"]) == (20, 40)
-    for layer in (f"model.tails.{modality}.block.{name}" for modality in ("image", "text") for name in "qkv"):
+    assert first.results["settings"]["method"] == "mine" and any(name.endswith("exp_avg_sq") for name in first.tensors)
+    for layer in (f"model.tails.image.block.{name}" for name in "qkv"):
         assert first.tensors[f"{layer}.lora_B.default.weight"].any()
         assert first.tensors[f"{layer}.base_layer.weight"].equal(second.tensors[f"{layer}.base_layer.weight"])
+
+
+@pytest.mark.parametrize("original", ["ssr2_vlc/baselines/gcd.py", "ssr2_vlc/baselines/simgcd.py", "train_ssr2.py"])
+def test_a_copy_anywhere_runs_under_its_own_name_and_its_run_predicts_without_it(original, train, tmp_path):
+    file = shutil.copy(ROOT / original, tmp_path / "ours.py")
+    with mock.patch.object(sys, "argv", ["", *train.flags("ssr2", out=tmp_path / "run")]):
+        runpy.run_path(file, run_name="__main__")
+    file.unlink()
+    finished, run = Finished(tmp_path / "run"), ssr2_vlc.load(tmp_path / "run", cache_dir=train.cache)
+    assert (run.settings.method, run.settings.eps) == ("ours", 0.5)
+    again = run.predict(row["path"] for row in finished.predictions)
+    assert [row["name"] for row in again] == [row["name"] for row in finished.predictions]
+
+
+def test_a_method_s_own_flag_makes_another_run(train, tmp_path):
+    flags = "--method", "cms", "--retriever", ""
+    assert train("vlc", *flags, "--knn", 3, out=tmp_path / "run").results["changes"]["knn"] == 3
+    assert "--knn 3, not 5" in refusal(train, "vlc", *flags, "--knn", 5, out=tmp_path / "run")
+
+
+def test_a_round_after_a_baseline_s_goes_to_that_baseline(train, colours, tmp_path):
+    photos = ["--labelled", colours / "train", "--unlabelled", colours / "test"]
+    first = train("vlc", "--method", "cms", "--knn", 3, "--retriever", "", data=photos)
+    command = json.loads(re.search('id="run">(.*?)</script>', (first.folder / "report.html").read_text("utf-8"))[1])["command"]
+    _, script, *flags = shlex.split(command)
+    assert script == train_vlc.__file__
+    train_vlc.main([*flags, "--out", str(tmp_path / "second")])
+    assert Finished(tmp_path / "second").results["settings"].items() >= {"method": "cms", "knn": 3}.items()

@@ -6,20 +6,22 @@ import signal
 
 import pytest
 import torch
-from helpers import Finished, both_scripts, paint_classes, refusal, snapshot
+from helpers import Finished, both_scripts, paint_classes, parsed, refusal, snapshot
 from processes import at_once, command, succeed
 
-from ssr2_vlc import config, files, losses, runs
-from ssr2_vlc.config import Settings
+from ssr2_vlc import files, losses, storage
 from ssr2_vlc.features import cache
+from ssr2_vlc.run.folder import Folder
+from train_ssr2 import Settings
 
 # The process dies without warning in the middle of writing its third checkpoint.
 DYING = """
 import itertools, os, signal
-from ssr2_vlc import files, runs
+from ssr2_vlc import files
+from ssr2_vlc import storage
 write, writes = files.write, itertools.count(1)
 def dying(file, *parts, **options):
-    if file.name == runs.CHECKPOINT and next(writes) == 3:
+    if file.name == storage.CHECKPOINT and next(writes) == 3:
         os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
     write(file, *parts, **options)
 files.write = dying
@@ -45,6 +47,8 @@ def test_a_killed_run_goes_on_to_the_unbroken_run_s_end(script, small, train, tm
         ("ssr2", "--curves", "report.html", 1),
         ("vlc", "--recipe adaptive", "checkpoint.safetensors", 2),
         ("vlc", "--curves", "results.json", 1),
+        ("vlc", "--method cms --curves", "checkpoint.safetensors", 2),
+        ("vlc", "--method selex --curves", "checkpoint.safetensors", 2),
     ],
 )
 def test_a_full_disk_stops_the_run_and_loses_nothing(script, flags, file, count, train, tmp_path, monkeypatch):
@@ -79,7 +83,7 @@ def test_a_finished_run_is_left_alone_and_other_settings_are_refused(script, tra
 
 
 def test_a_folder_in_use_or_of_other_files_is_refused(train, tmp_path):
-    holder = runs.Folder(Settings(out=str(tmp_path / "busy")))
+    holder = Folder(Settings(out=str(tmp_path / "busy")))
     assert "another process" in refusal(train, "ssr2", out=holder.path)
     (tmp_path / "predictions.csv").write_text("mine")
     assert "no config.json" in refusal(train, "ssr2", out=tmp_path)
@@ -87,7 +91,7 @@ def test_a_folder_in_use_or_of_other_files_is_refused(train, tmp_path):
 
 def test_default_folders_do_not_collide():
     flags = [["--dataset", name, "--seed", seed] for name in ("cub", "pets") for seed in "01"]
-    assert len({config.parse(script, each).out for script in ("ssr2", "vlc") for each in flags}) == 8
+    assert len({parsed(script, each).out for script in ("ssr2", "vlc") for each in flags}) == 8
 
 
 @pytest.mark.parametrize(
@@ -96,7 +100,7 @@ def test_default_folders_do_not_collide():
 def test_a_damaged_checkpoint_is_named(damage, train):
     whole = train("ssr2")
     (whole.folder / "results.json").unlink()
-    file = whole.folder / runs.CHECKPOINT
+    file = whole.folder / storage.CHECKPOINT
     file.write_bytes(damage(file.read_bytes()))
     assert "checkpoint.safetensors is damaged: delete it" in refusal(train, "ssr2", out=whole.folder)
     file.unlink()
@@ -105,7 +109,7 @@ def test_a_damaged_checkpoint_is_named(damage, train):
 
 def test_a_newer_format_is_refused(train):
     file = train("ssr2").folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 3}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 4}))
     assert "upgrade" in refusal(train, "ssr2", out=file.parent)
 
 
@@ -154,7 +158,7 @@ def test_two_runs_fill_one_cache_at_once(cold, tmp_path):
 def test_a_loss_that_is_not_finite_names_its_term(train, tmp_path, monkeypatch):
     monkeypatch.setattr(losses, "class_coding_rate", lambda z, *args: z.sum() * torch.nan)
     assert "image_compression is not finite in epoch 1" in refusal(train, "ssr2", out=tmp_path / "nan")
-    assert not (tmp_path / "nan" / runs.CHECKPOINT).exists()
+    assert not (tmp_path / "nan" / storage.CHECKPOINT).exists()
 
 
 def test_an_unreadable_benchmark_image_is_an_error(train, tmp_path):
@@ -171,6 +175,9 @@ def test_two_processes_give_one_process_s_loss_and_gradients(script, train, tmp_
     given = train.flags(script, *flags, out=tmp_path / "two")
     succeed(command("torch.distributed.run", [*torchrun.split(), f"train_{script}.py", *given]))
     two, one = Finished(tmp_path / "two"), train(script, *flags)
-    assert two.log[0]["loss"] == pytest.approx(one.log[0]["loss"], abs=1e-5) and len(runs.section(one.tensors, "momentum")) > 20
-    torch.testing.assert_close(runs.section(two.tensors, "momentum"), runs.section(one.tensors, "momentum"), atol=1e-5, rtol=0)
+    assert two.log[0]["loss"] == pytest.approx(one.log[0]["loss"], abs=1e-5)
+    assert len(storage.section(one.tensors, "optimizer.state")) > 20
+    torch.testing.assert_close(
+        storage.section(two.tensors, "optimizer.state"), storage.section(one.tensors, "optimizer.state"), atol=1e-5, rtol=0
+    )
     assert [row["cluster"] for row in two.predictions] == [row["cluster"] for row in one.predictions]

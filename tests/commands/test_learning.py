@@ -1,5 +1,6 @@
 """Training must earn its score: a task that frozen k-means fails, and the values that the recipes teach with."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -13,9 +14,10 @@ from PIL import Image
 import train_ssr2
 import train_vlc
 from ssr2_vlc import adaptive, models
-from ssr2_vlc.config import Settings
-from ssr2_vlc.encoders import load_tower, parts
+from ssr2_vlc.encoders import parts
+from ssr2_vlc.encoders.loading import load_tower
 from ssr2_vlc.encoders.tower import Tail, fingerprint
+from train_ssr2 import Settings
 
 NAMES = ["fox", "frog", "jay", "lemon", "orchid", "iceberg"]
 
@@ -76,7 +78,7 @@ def test_vlc_solves_what_frozen_k_means_fails(train, tints):
 
 def model_that_reads_logits_off_its_input(k):
     tail = Tail(None, torch.nn.Identity(), torch.eye(k), "first")
-    model = train_ssr2.Model(Settings(), {"image": tail, "text": tail}, k)
+    model = train_ssr2.Model(Settings(), tail, tail, k)
     for classifier in model.classifiers.values():
         classifier.weight.data = torch.eye(k)
     return model
@@ -93,13 +95,15 @@ def test_each_modality_learns_the_other_s_most_confident_unlabelled_images():
     by_text = [-1, -1, -1, 1, 0, -1, -1, 0, 1, -1]
     by_image = [-1, -1, 0, 0, -1, -1, -1, -1, 1, 1]
     model = model_that_reads_logits_off_its_input(2)
+    run = SimpleNamespace(settings=Settings(), pool=SimpleNamespace(labels=labels))
+    views = SimpleNamespace(embed_pool=lambda tails: z)
     for epoch, expected in {
         10: {},
         11: {"image": by_text},
         15: {"image": by_text},
         16: {"image": by_text, "text": by_image},
     }.items():
-        pseudo_labels = train_ssr2.CoTeaching(model, labels, 2).pseudo_labels(epoch, lambda epoch: z)
+        pseudo_labels = train_ssr2.CoTeaching(run, model, views).pseudo_labels(epoch)
         assert {modality: x.tolist() for modality, x in pseudo_labels.items()} == expected
 
 
@@ -111,9 +115,7 @@ def test_the_vote_averages_probabilities_without_a_temperature():
     assert clusters.tolist() == [1]
     assert confidence.item() == pytest.approx((1 / (1 + np.exp(2.5)) + 1 / (1 + np.exp(1.25))) / 2, abs=1e-5)
     for trust, winner in [({"image": 0.9, "text": 0.1}, 0), ({"image": 0.1, "text": 0.9}, 2)]:
-        assert models.vote(model.classifiers, z, trust, adaptive.vote_temperature(Settings(recipe="adaptive")))[0].tolist() == [
-            winner
-        ]
+        assert models.vote(model.classifiers, z, trust, adaptive.Teacher.temperature)[0].tolist() == [winner]
 
 
 def test_an_image_s_words_change_between_epochs_and_not_within_one(train):
@@ -135,7 +137,7 @@ def test_an_image_s_words_change_between_epochs_and_not_within_one(train):
 
 def test_frozen_patches_start_as_the_exact_step_and_differ_only_in_the_block_s_gradient(weights):
     tower = load_tower(str(weights / "clip.pt"), "image")
-    model = train_vlc.Model(Settings(method="vlc"), tower.tail, 32)
+    model = train_vlc.Model(train_vlc.Settings(residual="off"), tower.tail, 32)
     pixels = torch.randint(256, (4, 32, 32, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
     def step(forward):

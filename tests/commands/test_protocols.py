@@ -9,8 +9,8 @@ from helpers import SHARED, paint_classes, read_csv, refusal
 from miniatures import miniature
 from scipy.optimize import linear_sum_assignment
 
-from ssr2_vlc import splits
 from ssr2_vlc.data import DataError
+from ssr2_vlc.inputs import splits
 
 
 def write_split(file, rows, header=("path", "class", "labelled", "set", "group")):

@@ -17,10 +17,10 @@ from PIL import Image
 
 import discover
 from ssr2_vlc.data import Split
-from ssr2_vlc.discovery import Answers
+from ssr2_vlc.discovery.fitting import Answers
 from ssr2_vlc.discovery.strays import Surroundings
-from ssr2_vlc.images import content_hash
-from ssr2_vlc.outputs import report
+from ssr2_vlc.inputs.images import content_hash
+from ssr2_vlc.review import report
 
 SCRIPT, BOLD = "</script>", "<b>x"
 # Presses Save, and gives the file that the browser would download.
@@ -490,7 +490,7 @@ def test_the_saved_labels_are_what_the_person_said_whatever_happens(browser, fir
 
 
 def test_every_photo_can_be_seen_from_its_file(train, tabs, tmp_path, monkeypatch):
-    monkeypatch.setattr("ssr2_vlc.outputs.report.THUMBNAILS", 8)
+    monkeypatch.setattr("ssr2_vlc.review.report.THUMBNAILS", 8)
     paint_classes(tmp_path / "sorted", 2, 4)
     paint_classes(tmp_path / "inbox/100% #1?", 3, 30, seed=1)
     page = Page(tabs, train.discover(tmp_path / "sorted", tmp_path / "inbox")).page

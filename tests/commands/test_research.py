@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import refusal
+from helpers import parsed, refusal
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ssr2_vlc
-import train_ssr2
-from ssr2_vlc import config, data, losses, runs
+from ssr2_vlc import data, losses, storage
 from ssr2_vlc import eval as tables
+from ssr2_vlc.baselines import simgcd
 from ssr2_vlc.encoders.tower import Tail
 
 
@@ -44,7 +44,7 @@ def test_init_from_starts_where_the_other_run_ended(script, small, train):
     again = train(script, "--init-from", first.folder, "--epochs", 0, small=small)
     further = train.loop(script, "--init-from", first.folder, small=small)
     prefix = "model" if script == "ssr2" else "model.best"
-    trained, started = (runs.section(finished.tensors, prefix) for finished in (first, again))
+    trained, started = (storage.section(finished.tensors, prefix) for finished in (first, again))
     assert all(torch.equal(started[name], x) for name, x in trained.items() if name != "teacher")
     assert again.predictions == first.predictions
     assert further.log[0]["loss"] != first.log[0]["loss"] and not further.same_weights(first)
@@ -70,7 +70,7 @@ def test_two_blocks_are_trained_and_restored(script, flags, train):
     moved = [
         name for name, x in after.tensors.items() if "tails.image" in name and not torch.equal(x, before.tensors.get(name, x))
     ]
-    assert any("earlier.0.fc1" in name for name in moved) and any("block.fc1" in name for name in moved)
+    assert any("lower.0.fc1" in name for name in moved) and any("block.fc1" in name for name in moved)
     stored = np.load(after.folder / "embeddings.npz")
     for modality, z in ssr2_vlc.load(after.folder, cache_dir=train.cache).embed(stored["paths"].tolist()).items():
         np.testing.assert_allclose(z, stored[modality], atol=1e-3)
@@ -80,9 +80,9 @@ def test_more_blocks_than_the_tower_has_are_refused(train):
     assert "give at most 2" in refusal(train, "ssr2", "--train-blocks", 3)
 
 
-@pytest.mark.parametrize(("script", "small"), [("ssr2", False), ("ssr2", True), ("vlc", False)])
-def test_a_loaded_run_embeds_and_predicts_paths_and_pil_images(script, small, train):
-    finished = train(script, small=small)
+@pytest.mark.parametrize(("method", "small"), [("ssr2", False), ("ssr2", True), ("vlc", False), ("cms", False), ("selex", True)])
+def test_a_loaded_run_embeds_and_predicts_paths_and_pil_images(method, small, train):
+    finished = train("vlc" if method == "vlc" else "ssr2", "--method", method, small=small)
     run, paths = ssr2_vlc.load(finished.folder, cache_dir=train.cache), [row["path"] for row in finished.predictions]
     assert isinstance(run.tails["image"], torch.nn.Module) and not run.training
     for photos in (paths, map(Path, paths), [Image.open(path) for path in paths]):
@@ -128,7 +128,7 @@ def test_tensorboard_shows_no_score_unasked_and_says_how_to_get_it(train, monkey
 
 
 def test_a_name_labels_the_folder_and_the_row(train, capsys):
-    assert config.parse("ssr2", ["--dataset", "cub", "--name", "mine"]).out == os.path.abspath("runs/mine-cub-seed0")
+    assert parsed("ssr2", ["--dataset", "cub", "--name", "mine"]).out == os.path.abspath("runs/mine-cub-seed0")
     folder = train("ssr2", "--name", "my loss").folder
     capsys.readouterr()
     tables.main([str(folder), "--format", "csv"])
@@ -163,13 +163,16 @@ def test_her_own_split(train, colours, tmp_path):
         ("vlc", "--method ward", "--lr 1"),
         ("vlc", "--image-branch none", "--residual on"),
         ("ssr2", "", "--nu 2"),
+        ("ssr2", "", "--no-text-swap"),
+        ("vlc", "", "--knn 3"),
+        ("vlc", "--method cms", "--nu 2"),
         ("ssr2", "", "--k-rule accuracy"),
         ("ssr2", "--method textgcd", "--eps 0.1"),
         ("ssr2", "--method simgcd", "--num-tags 2"),
     ],
 )
 def test_a_flag_that_changes_nothing_warns(script, context, flag, shared_trainer, capsys):
-    warning = f"warning: {flag.split()[0]} has no effect"
+    warning = f"warning: {flag.split()[0].replace('--no-', '--')} has no effect"
     without = shared_trainer.loop(script, "--epochs", 1, *context.split())
     assert warning not in capsys.readouterr().err
     assert shared_trainer.loop(script, "--epochs", 1, *context.split(), *flag.split()).same_weights(without)
@@ -178,8 +181,8 @@ def test_a_flag_that_changes_nothing_warns(script, context, flag, shared_trainer
 
 def test_the_supervised_weight_reaches_simgcd_s_contrastive_term():
     z, labels = torch.nn.functional.normalize(torch.randn(8, 4), dim=1), torch.tensor([0, 0, 1, -1] * 2)
-    chosen = config.parse("ssr2", ["--dataset", "cub", "--method", "simgcd", "--supervised-weight", "0"])
-    terms = train_ssr2.loss_terms(chosen, 0, {"image": z}, {"image": z}, labels, {})
+    chosen = parsed("ssr2", ["--dataset", "cub", "--method", "simgcd", "--supervised-weight", "0"])
+    terms = simgcd.loss_terms(chosen, 0, z, z, labels)
     assert terms["image_contrastive"] == losses.info_nce(z)
 
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, paint_classes, refusal
+from helpers import ROOT, paint_classes, parsed, refusal
 from PIL import Image
 
 import figures
 from scripts import fit_discovery, score_discovery, shapes, subset
-from ssr2_vlc import config, data
+from ssr2_vlc import data
 from ssr2_vlc import eval as tables
 from ssr2_vlc.discovery import merging
-from ssr2_vlc.outputs import figures as drawing
+from ssr2_vlc.run import figures as drawing
 
 
 def test_a_benchmark_of_the_labelled_images_holds_no_other(tmp_path):
@@ -93,8 +93,8 @@ def test_the_experiment_script_gives_every_run_to_its_script_which_checks_a_fini
             [script, name, "--epochs", "3"], env=os.environ | {"PYTHON": str(recorder), "RUNS": str(tmp_path)}, check=True
         )
     calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
-    parsed = [config.parse(call[0].split("train_")[-1][:-3], call[1:]) for call in calls if "/train_" in call[0]]
-    by_folder = {s.out: s for s in parsed}
-    assert all(s == by_folder[s.out] and s.epochs in (3, 0) for s in parsed)
+    commands = [parsed(call[0].split("train_")[-1][:-3], call[1:]) for call in calls if "/train_" in call[0]]
+    by_folder = {s.out: s for s in commands}
+    assert all(s == by_folder[s.out] and s.epochs in (3, 0) for s in commands)
     assert str(tmp_path / "cub-ssr2-seed1") in by_folder and str(tmp_path / "cub-ssr2-seed0") in by_folder
     assert len(names) == sum(call[0].endswith("eval.py") for call in calls) > 10

@@ -4,22 +4,23 @@ import itertools
 import json
 
 import pytest
-from helpers import on_siglip, read_csv, refusal
+from helpers import on_siglip, parsed, read_csv, refusal
 
 import predict
-from ssr2_vlc import config
 from ssr2_vlc.encoders.tower import Trunk
+from ssr2_vlc.run import handover
 
 SIGLIP_2 = "google/siglip2-base-patch16-224"
 
 
-@pytest.mark.parametrize(
-    ("script", "method"), [(script, name) for script, names in config.presets.METHODS.items() for name in names]
-)
+METHODS = [("ssr2", "ssr2"), ("ssr2", "textgcd"), ("vlc", "vlc"), *(("vlc", method) for method in handover.baselines())]
+
+
+@pytest.mark.parametrize(("script", "method"), METHODS)
 def test_the_preset_serves_every_method_with_the_paper_recipe(script, method, shared_trainer, weights):
-    chosen = config.parse(script, ["--dataset", "flowers", "--preset", "siglip", "--method", method])
-    epochs = 30 if method in ("ssr2", "textgcd") else 200 * chosen.rules.trains
-    assert (chosen.image_encoder, chosen.recipe, chosen.epochs) == (SIGLIP_2, "paper", epochs)
+    chosen = parsed(script, ["--dataset", "flowers", "--preset", "siglip", "--method", method])
+    epochs = {"ssr2": 30, "textgcd": 30, "kmeans": 0, "sskmeans": 0, "ward": 0}.get(method, 200)
+    assert (chosen.image_encoder, getattr(chosen, "recipe", "paper"), chosen.epochs) == (SIGLIP_2, "paper", epochs)
     finished = shared_trainer(script, *on_siglip(weights), "--method", method, "--retriever", chosen.retriever, "--epochs", 1)
     assert finished.results.get("image_baseline", finished.results["baseline"])["all"] == 100 and len(finished.predictions) == 36
 
@@ -27,7 +28,7 @@ def test_the_preset_serves_every_method_with_the_paper_recipe(script, method, sh
 @pytest.mark.parametrize("rate", [0.1, 0.01])
 def test_a_run_under_former_defaults_is_still_the_same_run(rate, train, weights, tmp_path, capsys):
     out = tmp_path / "run"
-    first = train("vlc", *on_siglip(weights), "--lr", rate, "--encoder-lr", rate, "--residual", "auto", out=out)
+    first = train("vlc", *on_siglip(weights), "--lr", rate, "--encoder-lr", rate, "--residual", "off", out=out)
     assert f"--lr {rate}, not 0.001" in refusal(train, "vlc", *on_siglip(weights), out=out)  # those rates were asked for
 
     stored = json.loads((out / "config.json").read_text())
@@ -42,7 +43,7 @@ def test_a_run_under_former_defaults_is_still_the_same_run(rate, train, weights,
     assert train("vlc", *on_siglip(weights), out=out).same_weights(first)
     warnings = capsys.readouterr().err
     assert warnings.count(f"keeps its --lr {rate}") == 1
-    assert warnings.count("keeps its --residual auto") == 1
+    assert warnings.count("keeps its --residual off") == 1
 
 
 @pytest.fixture

@@ -5,10 +5,8 @@ import pytest
 import torch
 from helpers import unit
 
-import train_ssr2
-from ssr2_vlc import discovery
-from ssr2_vlc.config import Settings
-from ssr2_vlc.encoders.tower import Tail
+from ssr2_vlc.discovery import fitting
+from ssr2_vlc.models import Classifier
 
 
 def unit_rows(x):
@@ -22,7 +20,7 @@ def test_each_row_is_its_cluster_s_mean_less_the_overall_mean(method, train):
     centred = {modality: stored[modality] - stored[modality].mean(0) for modality in ("image", "text")}
     labels = torch.from_numpy(np.where(stored["labelled"], stored["clusters"], -1))
     side_by_side = np.hstack([unit_rows(x) for x in centred.values()])
-    clusters = discovery.fit(torch.from_numpy(side_by_side), labels, 6).answers.clusters.numpy()
+    clusters = fitting.fit(torch.from_numpy(side_by_side), labels, 6).answers.clusters.numpy()
     for modality, x in centred.items():
         expected = 0.577 * unit_rows(np.stack([x[clusters == c].mean(0) for c in range(6)]))
         rows = finished.tensors[f"model.classifiers.{modality}.weight"].numpy()
@@ -35,17 +33,18 @@ def test_the_start_changes_the_classifiers_and_nothing_else(train):
     clustered, random = (train.loop("ssr2", "--start", start, "--epochs", 0).tensors for start in ("clusters", "random"))
     differing = {name for name, x in random.items() if not torch.equal(x, clustered[name])}
     assert differing == {"model.classifiers.image.weight", "model.classifiers.text.weight"}
-    assert random["model.classifiers.image.weight"].norm(dim=1).mean() == pytest.approx(train_ssr2.ROW_LENGTH, rel=0.1)
+    assert random["model.classifiers.image.weight"].norm(dim=1).mean() == pytest.approx(0.577, rel=0.1)
 
 
 def test_an_empty_cluster_an_inherited_class_and_text_that_never_varies_keep_their_rows():
-    tail = Tail(None, torch.nn.Identity(), torch.eye(4), "first")
-    model = train_ssr2.Model(Settings(), {"image": tail, "text": tail}, 4)
-    before = {modality: classifier.weight.clone() for modality, classifier in model.classifiers.items()}
-    z = {"image": unit(6, 4).float(), "text": unit(1, 4).float().repeat(6, 1)}
-    train_ssr2.start_from_clusters(model, z, torch.tensor([0, 0, 1, 1, 3, 3]), {"image": [1]})
-    changed = {modality: (model.classifiers[modality].weight != x).any(1).tolist() for modality, x in before.items()}
-    assert changed == {"image": [True, False, False, True], "text": [False] * 4}
+    def changed(z, kept):
+        classifier = Classifier(4, 4)
+        before = classifier.weight.clone()
+        classifier.start_at(z.float(), torch.tensor([0, 0, 1, 1, 3, 3]), kept)
+        return (classifier.weight != before).any(1).tolist()
+
+    assert changed(unit(6, 4), kept=[1]) == [True, False, False, True]
+    assert changed(unit(1, 4).repeat(6, 1), kept=[]) == [False] * 4
 
 
 def test_inductively_the_start_is_scored_on_the_test_images(train):

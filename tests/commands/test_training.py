@@ -1,6 +1,7 @@
 """Whole runs of both scripts."""
 
 import dataclasses
+import itertools
 import json
 import math
 import sys
@@ -11,18 +12,20 @@ import pytest
 import scipy.io
 import scipy.optimize
 import torch
-from helpers import ROOT, both_scripts, refusal
+from helpers import ROOT, both_scripts, parsed, refusal
 from miniatures import miniature
 
-from ssr2_vlc import config, data, encoders, losses, runs, training
+from ssr2_vlc import data, losses, storage, training
 from ssr2_vlc import eval as tables
+from ssr2_vlc.encoders import loading
 from ssr2_vlc.encoders.tower import Tail
+from ssr2_vlc.settings import LOCAL
 
 
 def tower_changes(finished, weights, prefix="model.tails"):
-    towers = encoders.load_towers(str(weights / "clip.pt"))
+    towers = loading.load_towers(str(weights / "clip.pt"))
     start = {f"{m}.{name}": x for m, tower in towers.items() for name, x in tower.tail.state_dict().items()}
-    return {name for name, x in runs.section(finished.tensors, prefix).items() if not torch.equal(x, start[name])}
+    return {name for name, x in storage.section(finished.tensors, prefix).items() if not torch.equal(x, start[name])}
 
 
 def test_the_paper_recipe_passes_its_stages_and_separates_the_classes(train, capsys):
@@ -55,7 +58,7 @@ def test_only_the_last_blocks_projections_and_classifiers_move(train, weights):
     changed = tower_changes(finished, weights)
     assert {name.split(".")[1] for name in changed} == {"block", "projection"}
     assert {f"{m}.block.{layer}.weight" for m in ("image", "text") for layer in ("q", "k", "v", "fc2", "norm1")} <= changed
-    for name, x in runs.section(finished.tensors, "model.classifiers").items():
+    for name, x in storage.section(finished.tensors, "model.classifiers").items():
         assert x.dtype == torch.float32 and not torch.equal(x, start.tensors[f"model.classifiers.{name}"])
     assert {name.split(".")[1] for name in tower_changes(train.loop("vlc"), weights, "model.now.tails")} == {"block"}
     assert not tower_changes(train.loop("ssr2", "--encoder-lr", 0), weights)
@@ -72,14 +75,19 @@ def test_scaling_a_tower_s_output_leaves_the_loss_alone(train, monkeypatch):
 def test_a_seed_gives_the_same_run_cold_and_warm(script, small, cold):
     first, warm, other = cold(script, small=small), cold(script, small=small), cold.loop(script, "--seed", 1, small=small)
     assert first.predictions == warm.predictions and first.same_weights(warm) and not first.same_weights(other)
-    local = {f.name for f in config.settings.FLAGS if f.metadata["script"] not in ("", script)} | set(config.settings.LOCAL)
-    assert set(first.results["settings"]) == {f.name for f in config.settings.FLAGS} - local
+    assert set(first.results["settings"]) == set(parsed(script, ["--dataset", "cub"]).flags()) - set(LOCAL)
 
 
-@both_scripts
-@pytest.mark.parametrize("recipe", ["--recipe paper", "--recipe adaptive", "--preset clip --lr 0.001"])
-def test_hidden_labels_and_the_true_k_change_nothing_but_the_score(script, recipe, train, monkeypatch):
-    flags = *recipe.split(), "--num-classes", "auto", "--curves"
+@pytest.mark.parametrize(
+    ("script", "choice"),
+    [
+        *itertools.product(["ssr2", "vlc"], ["--recipe paper", "--recipe adaptive", "--preset clip --lr 0.001"]),
+        ("vlc", "--method cms --k-rule silhouette"),
+        ("vlc", "--method selex --lr 0.001 --encoder-lr 0.001"),
+    ],
+)
+def test_hidden_labels_and_the_true_k_change_nothing_but_the_score(script, choice, train, monkeypatch):
+    flags = *choice.split(), "--num-classes", "auto", "--curves"
     honest, load_split = train(script, *flags), data.load_split
 
     def shuffled(*args):
@@ -143,6 +151,8 @@ def test_bf16_stays_near_fp32(script, train):
             "alignment image_classifier image_contrastive text_classifier text_contrastive",
         ),
         ("vlc", "--method gcd", "contrastive"),
+        ("ssr2", "--method cms", "mean_shift supervised"),
+        ("vlc", "--method selex", "hierarchy supervised unsupervised"),
         ("vlc", "--method gcd --representation ssr2", "compression expansion"),
     ],
 )
@@ -157,7 +167,7 @@ def test_gcd_s_rate_loss_compresses_unlabelled_images_by_k_means(train, monkeypa
     finished = train("vlc", "--method", "gcd", "--representation", "ssr2", "--epochs", 1)
     labels, clusters = torch.cat([labels for labels, _ in seen]), torch.cat([p for _, p in seen])
     assert clusters[labels >= 0].equal(labels[labels >= 0]) and {3, 4, 5} <= set(clusters[labels < 0].tolist())
-    plain = config.parse("vlc", ["--dataset", "cub", "--method", "gcd", "--representation", "ssr2"])
+    plain = parsed("vlc", ["--dataset", "cub", "--method", "gcd", "--representation", "ssr2"])
     assert finished.results["all"] == 100 and plain.encoder_lr == 1e-3 and plain.changes() == {"representation": "ssr2"}
 
 
@@ -230,7 +240,7 @@ def test_class_names_leave_the_text(train, tmp_path):
 def test_absent_weights_leave_the_folder_free_for_another_command(train, tmp_path):
     assert "--preset small" in refusal(train, "ssr2", "--image-encoder", "absent.pt", out=tmp_path / "run")
     assert "--device" in refusal(train, "ssr2", "--device", "cuda:99", out=tmp_path / "run")
-    assert json.loads((train("ssr2", out=tmp_path / "run").folder / "config.json").read_text())["format"] == 2
+    assert json.loads((train("ssr2", out=tmp_path / "run").folder / "config.json").read_text())["format"] == 3
 
 
 def test_a_step_passes_through_at_most_eight_files(train, monkeypatch):

@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import mahalanobis
 
-from ssr2_vlc import adaptive, cluster, data, images, training
-from ssr2_vlc.encoders import load_tower
+from ssr2_vlc import adaptive, cluster, data, training
+from ssr2_vlc.encoders.loading import load_tower
 from ssr2_vlc.eval import cluster_accuracy
+from ssr2_vlc.inputs import images
+from ssr2_vlc.run import selection
 
 
 def test_adaptive_training_moves_away_from_its_start(train):
@@ -125,4 +127,4 @@ def test_the_adaptive_recipe_trains_on_every_label(train):
 
 def test_holding_out_leaves_every_class_a_label():
     labels = torch.tensor([0, 1, 1, -1, *[2] * 10])
-    assert labels[training.hold_out(labels, 0)].tolist() == [2, 2]
+    assert labels[selection.hold_out(labels, 0)].tolist() == [2, 2]

@@ -1,17 +1,17 @@
 """Flags, their defaults and their checks."""
 
 import pytest
-from helpers import ROOT, both_scripts
+from helpers import ROOT, both_scripts, parsed
 
 import train_ssr2
-from ssr2_vlc import config, data
+from ssr2_vlc import data
 
 
 def test_each_dataset_s_defaults_are_the_documented_ones():
     page = (ROOT / "docs/training.md").read_text(encoding="utf-8")
     for name in (name for name, spec in data.DATASETS.items() if spec.layout != "nothing" and spec.total):
-        ssr2, simgcd = (config.parse("ssr2", ["--dataset", name, "--method", method]) for method in ("ssr2", "simgcd"))
-        vlc, spec = config.parse("vlc", ["--dataset", name]), data.DATASETS[name]
+        ssr2, simgcd = (parsed("ssr2", ["--dataset", name, "--method", method]) for method in ("ssr2", "simgcd"))
+        vlc, spec = parsed("vlc", ["--dataset", name]), data.DATASETS[name]
         cells = (
             f"`{name}`",
             f"{spec.old} / {spec.total}",
@@ -32,6 +32,8 @@ def test_each_dataset_s_defaults_are_the_documented_ones():
         "--dataset cub --num-classes many",
         "--dataset cub --epochs -1",
         "--dataset cub --lr nan",
+        "--dataset cub --method simcgd",
+        "--dataset cub --method cms --epocs 3",
         "--dataset cub --alpha 2",
         "--dataset cub --recipe adaptive --start random",
         "--dataset cub --tags absent.csv",
@@ -46,27 +48,26 @@ def test_bad_flags_get_one_line(flags, capsys):
 
 @both_scripts
 def test_flags_that_act_do_not_warn_and_curves_on_photos_do(script, capsys):
-    config.parse(script, ["--dataset", "cub", "--curves", "--lr", "1", "--views", "2", "--supervised-weight", "0.1"])
+    parsed(script, ["--dataset", "cub", "--curves", "--lr", "1", "--views", "2", "--supervised-weight", "0.1"])
     assert not capsys.readouterr().err
-    config.parse(script, ["--labelled", "a", "--unlabelled", "b", "--curves"])
+    parsed(script, ["--labelled", "a", "--unlabelled", "b", "--curves"])
     assert "--curves has no effect on your own photos" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--preset siglip", (0.001, 0.001, "on")),
-        ("--preset siglip --recipe adaptive", (0.01, 0.001, "auto")),
-        ("--preset paper", (0.001, 5e-5, "on")),
-        ("--preset clip", (0.001, 5e-5, "on")),
-        ("--preset paper --recipe adaptive", (0.01, 5e-5, "auto")),
-        ("--preset clip --recipe adaptive", (0.01, 0.001, "auto")),  # for two epochs
-        ("--preset paper --method gcd", (0.1, 0.1, "auto")),
+        ("--preset siglip", (0.001, 0.001)),
+        ("--preset siglip --recipe adaptive", (0.01, 0.001)),
+        ("--preset paper", (0.001, 5e-5)),
+        ("--preset clip", (0.001, 5e-5)),
+        ("--preset paper --recipe adaptive", (0.01, 5e-5)),
+        ("--preset clip --recipe adaptive", (0.01, 0.001)),  # for two epochs
     ],
 )
 def test_vlc_departs_from_the_paper_s_rates_only_where_they_are_known_to_fail(flags, expected):
-    chosen = config.parse("vlc", ["--dataset", "flowers", *flags.split()])
-    assert (chosen.lr, chosen.encoder_lr, chosen.residual) == expected
+    chosen = parsed("vlc", ["--dataset", "flowers", *flags.split()])
+    assert (chosen.lr, chosen.encoder_lr) == expected and chosen.residual == "on"
 
 
 @pytest.mark.parametrize(
@@ -75,11 +76,10 @@ def test_vlc_departs_from_the_paper_s_rates_only_where_they_are_known_to_fail(fl
         ("--preset paper", ("random", 200)),
         ("--preset clip", ("clusters", 30)),
         ("--preset siglip --method textgcd", ("clusters", 30)),
-        ("--preset clip --method simgcd", ("random", 200)),
         ("--preset clip --recipe adaptive", ("clusters", 5)),
         ("--preset small --recipe paper", ("random", 20)),
     ],
 )
 def test_the_cpu_presets_start_from_clusters(flags, expected):
-    chosen = config.parse("ssr2", ["--dataset", "flowers", *flags.split()])
+    chosen = parsed("ssr2", ["--dataset", "flowers", *flags.split()])
     assert (chosen.start, chosen.epochs) == expected

@@ -15,11 +15,13 @@ from pathlib import Path
 
 import pytest
 import torchvision
+from helpers import parsed
 from miniatures import miniature
 
-from ssr2_vlc import config, data, datasets, rta
-from ssr2_vlc.config import Settings
+from ssr2_vlc import data, rta
 from ssr2_vlc.data import DataError
+from ssr2_vlc.inputs import datasets
+from train_ssr2 import Settings
 
 
 @pytest.mark.parametrize(
@@ -32,7 +34,7 @@ def test_the_printed_split_is_the_one_that_training_takes(name, text, tmp_path, 
     data.main(flags)
     printed = json.loads(capsys.readouterr().out)
     assert printed.items() >= {"labelled": 183 + 179, "old_classes": 2}.items()
-    assert printed == data.describe(datasets.load(config.parse("ssr2", flags)))
+    assert printed == data.describe(datasets.load(parsed("ssr2", flags)))
 
 
 def aircraft_archive():

@@ -17,9 +17,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from discover import Discovery
-from ssr2_vlc import discovery
 from ssr2_vlc import eval as metrics
-from ssr2_vlc.discovery import merging, mixture, space
+from ssr2_vlc.discovery import fitting, merging, mixture, space
 from ssr2_vlc.discovery.asking import label_next
 
 
@@ -106,10 +105,10 @@ def test_a_rare_class_is_found_outside_the_sample():
 
 def test_a_class_that_arrives_two_rows_at_a_time_is_found_and_the_others_stay():
     x, truth, y = map(torch.from_numpy, gaussian([10] * 3, [10] * 3, noise=0.6, labels_each=4))
-    clusters = discovery.fit(x[:50].float(), y[:50], None).answers.clusters
+    clusters = fitting.fit(x[:50].float(), y[:50], None).answers.clusters
     for n in range(52, 61, 2):
-        hints = discovery.Hints(F.pad(clusters, (0, 2), value=-1))
-        clusters = discovery.fit(x[:n].float(), y[:n], None, hints=hints).answers.clusters
+        hints = fitting.Hints(F.pad(clusters, (0, 2), value=-1))
+        clusters = fitting.fit(x[:n].float(), y[:n], None, hints=hints).answers.clusters
         assert accuracy(clusters[:50], truth[:50], y[:50]) == 100
     assert accuracy(clusters, truth, y) == 100
 
@@ -255,7 +254,7 @@ def test_an_encoder_that_tells_nothing_gets_little_weight():
 
 
 def test_rows_outside_the_sample_are_placed(monkeypatch):
-    monkeypatch.setattr("ssr2_vlc.discovery.SAMPLE", 150)
+    monkeypatch.setattr("ssr2_vlc.discovery.fitting.SAMPLE", 150)
     x, truth, y = blobs(8, 60, 4, spread=0.08)
     assert accuracy(Discovery().fit(x, y).labels_, truth, y) > 99
 
@@ -289,7 +288,7 @@ def test_evening_two_rows_that_differ_along_one_axis():
 @given(st.integers(0, 99), st.integers(0, 3))
 def test_every_cut_of_the_tree_is_a_merge_of_the_one_before_and_keeps_the_labels(seed, old):
     x, _, y = blobs(5, 8, old, spread=0.3, seed=seed)
-    tree = merging.grow(discovery.weigh(x, x, y, discovery.Switches())[1], torch.full_like(y, -1), 1)
+    tree = merging.grow(fitting.weigh(x, x, y, fitting.Switches())[1], torch.full_like(y, -1), 1)
     finer = tree.leaves
     for k in range(int(finer.max()), max(old, 1) - 1, -1):
         clusters = tree.cut(k)

@@ -25,12 +25,13 @@ from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from ssr2_vlc import data, encoders, runs
-from ssr2_vlc.config import Settings
-from ssr2_vlc.encoders import hub, load_tower, openai_clip, parts
+from ssr2_vlc import data, storage, upgrade
+from ssr2_vlc.encoders import hub, loading, openai_clip, parts
+from ssr2_vlc.encoders.loading import load_tower
 from ssr2_vlc.encoders.tower import fingerprint
 from ssr2_vlc.features.text import TextTrunk
 from ssr2_vlc.system import UserError
+from train_ssr2 import Settings
 
 TEXTS = ["a fox", "", "the quick Brown frog which has a long tail", "lemon", "a fox"]
 HALVES = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
@@ -38,7 +39,7 @@ ODD_COLOURS = (0.3, 0.4, 0.5), (0.2, 0.3, 0.25)
 
 
 # One model's towers are compared one after the other, so each library reads it once.
-load_towers = functools.lru_cache(1)(encoders.load_towers)
+load_towers = functools.lru_cache(1)(loading.load_towers)
 hub_model = functools.lru_cache(1)(lambda name: transformers.AutoModel.from_pretrained(name).eval())
 hub_tokenizer = functools.lru_cache(1)(transformers.AutoTokenizer.from_pretrained)
 open_clip_model = functools.lru_cache(1)(lambda address: open_clip.create_model(address).eval())
@@ -176,7 +177,7 @@ def compare(name, kind, size=32, splits=True, blocks=1, lora=False):
     tower = copy.deepcopy(load_towers(name)[kind]) if blocks > 1 or lora else load_towers(name)[kind]
     assert (tower.tail.block is not None) == splits
     tower.train_blocks(blocks, "")
-    assert len(tower.tail.earlier) == blocks - 1
+    assert len(tower.tail.lower) == blocks - 1
     adapters = with_lora(tower.tail) if lora else []
     assert len(adapters) == 3 * blocks * lora
     pixels = torch.randint(256, (3, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -289,7 +290,7 @@ def test_a_model_that_cannot_be_split_still_gives_the_library_s_output(zoo, name
 def test_such_a_model_trains_a_projection_and_says_so(script, tails, train, weights, capsys):
     finished = train(script, "--image-encoder", weights / "resnet", small=True)
     assert "wholly frozen under a trained projection" in capsys.readouterr().err
-    trained = runs.section(finished.tensors, f"{tails}.image")
+    trained = storage.section(finished.tensors, f"{tails}.image")
     assert set(trained) == {"projection", "offset"} and not torch.equal(trained["projection"], torch.eye(16))
     assert finished.results["all"] >= 95
 
@@ -395,11 +396,12 @@ def test_a_repository_in_open_clip_s_format_loads_by_name_even_beside_timm_s(wit
     if with_timm:
         shutil.copytree(zoo / "timm-clip", folder, dirs_exist_ok=True)
     hub_of(folder)
-    expected = fingerprints(encoders.load_towers(str(zoo / "open-clip-quick")))
-    assert fingerprints(encoders.load_towers("someone/model")) == fingerprints(encoders.load_towers(str(folder))) == expected
+    expected = fingerprints(loading.load_towers(str(zoo / "open-clip-quick")))
+    assert fingerprints(loading.load_towers("someone/model")) == fingerprints(loading.load_towers(str(folder))) == expected
     if with_timm:  # a stored run that was trained on timm's model keeps it
-        as_before = encoders.load_towers(str(folder), reading=parts.Reading(gelu="assumed"))
-        assert fingerprints(as_before) == fingerprints(encoders.load_towers(str(zoo / "timm-clip")))
+        first_format = {"format": 1, "settings": {"image_encoder": str(folder)}, "changes": {}}
+        as_before = loading.load_towers(upgrade.record(first_format)["settings"]["image_encoder"])
+        assert fingerprints(as_before) == fingerprints(loading.load_towers(str(zoo / "timm-clip")))
 
 
 def test_openai_s_name_gives_the_weights_of_openai_s_file(weights, hub_of, tmp_path, monkeypatch):
@@ -410,11 +412,11 @@ def test_openai_s_name_gives_the_weights_of_openai_s_file(weights, hub_of, tmp_p
     with warnings.catch_warnings(action="ignore"):
         torch.jit.trace(model, (torch.zeros(1, 3, 32, 32), clip.tokenize("fox")), check_trace=False).save(tmp_path / "ViT.pt")
     with pytest.raises(UserError):
-        encoders.load_towers(str(tmp_path / "ViT.pt"))
+        loading.load_towers(str(tmp_path / "ViT.pt"))
 
     monkeypatch.setitem(clip.clip._MODELS, "small", hashlib.sha256((tmp_path / "ViT.pt").read_bytes()).hexdigest())
     hub_of(tmp_path)
-    assert fingerprints(encoders.load_towers("ViT-B/16")) == fingerprints(encoders.load_towers(str(tmp_path / "ViT.pt")))
+    assert fingerprints(loading.load_towers("ViT-B/16")) == fingerprints(loading.load_towers(str(tmp_path / "ViT.pt")))
 
 
 def test_a_bare_state_dict_asks_for_its_gelu_and_is_read_with_it(tmp_path):
@@ -482,7 +484,7 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
 
 @pytest.fixture(scope="module")
 def tokenize(weights):
-    return encoders.load_tower(str(weights / "clip.pt"), "text").tokenize
+    return loading.load_tower(str(weights / "clip.pt"), "text").tokenize
 
 
 @given(st.lists(st.sampled_from([*"aZ9 '-.é&\t", "'s", "fox ", "&amp;", "<|endoftext|>", "photo " * 30])).map("".join))

@@ -15,12 +15,15 @@ from hypothesis import strategies as st
 from PIL import Image
 from pretend import pretend
 
-from ssr2_vlc import data, encoders, images
-from ssr2_vlc.config import Settings
-from ssr2_vlc.encoders import load_tower, sketch
-from ssr2_vlc.features import Features, gpu_images, retrieval, shortlist
+from ssr2_vlc import data
+from ssr2_vlc.encoders import loading, sketch
+from ssr2_vlc.encoders.loading import load_tower
+from ssr2_vlc.features import gpu_images, retrieval, shortlist
 from ssr2_vlc.features.retriever import Retriever
 from ssr2_vlc.features.text import TextTrunk
+from ssr2_vlc.features.towers import Features
+from ssr2_vlc.inputs import images
+from train_ssr2 import Settings
 
 NAMES = ["fox", "frog", "jay", "lemon", "orchid", "iceberg"]
 
@@ -39,12 +42,14 @@ NAMES = ["fox", "frog", "jay", "lemon", "orchid", "iceberg"]
     ],
 )
 def test_the_prompt_table_holds_each_image_s_nearest_entries_in_rank_order(text, expected, weights):
-    flags = {"text_encoder": str(weights / "bert"), "base_prompt": "A pet", "num_tags": 2, "num_attributes": 1, "text": text}
+    flags = {"text_encoder": str(weights / "bert")}
     features = Features(Settings(device="cpu", precision="fp32", **flags))
     lexicons = [[f"a photo of a {name}" for name in NAMES[:3]], ["red fur", "wet skin", "blue wings"]]
     queries, tower = torch.tensor([[0.8, 0, 0.6], [0.6, 0.8, 0]]), features.tower("text")
     retriever = SimpleNamespace(features=features, keys=lambda entries: torch.eye(3))
-    prompts = retrieval.nearest_prompts(retriever, tower, queries, *lexicons)
+    prompts = retrieval.nearest_prompts(
+        retriever, tower, queries, retrieval.Prompting("A pet", 2, 1, text == "joined", 0.5), lexicons
+    )
     assert [[prompts.texts[i] for i in row] for row in prompts.table.tolist()] == expected
     shares = torch.tensor([0.1, 0.65 * 0.5, 0.65 * 0.5, 0.35] if text == "aggregate" else [1.0])
     by_hand = torch.stack([F.normalize(shares @ prompts.trunk.unit(row, tower.tail), dim=0) for row in expected])
@@ -54,11 +59,11 @@ def test_the_prompt_table_holds_each_image_s_nearest_entries_in_rank_order(text,
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize(("method", "batch_size"), [("ssr2", 128), ("vlc", 256)])
-def test_cub_with_four_views_fits_a_24_gb_gpu(method, batch_size):
+@pytest.mark.parametrize(("all_tokens", "batch_size"), [(False, 128), (True, 256)])
+def test_cub_with_four_views_fits_a_24_gb_gpu(all_tokens, batch_size):
     view = torch.empty(197, 768, dtype=torch.bfloat16)  # under CLIP ViT-B/16
     with pretend(free_bytes=23e9):
-        room = Features(Settings(method=method, batch_size=batch_size, device="cuda"))._room_on_gpu(view)
+        room = Features(Settings(batch_size=batch_size, device="cuda"))._room_on_gpu(view, all_tokens)
     assert 5994 * 5 * view.nbytes < room < 19e9
 
 
@@ -67,7 +72,7 @@ def test_the_gpu_holds_all_kept_views_or_the_plain_ones_or_none(kept, room, resi
     files = data.list_images(colours / "test")
     pool = images.Images(files, [images.content_hash(file) for file in files], torch.zeros(len(files)))
     rows = torch.tensor([[3, 2**30], [5, 0], [3, kept], [20, 0], [9, 2**31]])
-    monkeypatch.setattr(Features, "_room_on_gpu", lambda self, example: room * len(files) * example.nbytes)
+    monkeypatch.setattr(Features, "_room_on_gpu", lambda self, example, all_tokens: room * len(files) * example.nbytes)
 
     def tokens(device):
         flags = {"image_encoder": str(weights / "dino"), "precision": "fp32", "cache_dir": str(tmp_path)}
@@ -103,7 +108,7 @@ def test_the_gpu_cuts_the_views_that_pillow_does(seed, jitter, squash, resample)
 @pytest.mark.parametrize("name", ["clip.pt", "hub-clip", "bert", "siglip"])
 def test_padding_to_fixed_shapes_changes_no_embedding(name, weights):
     texts = ["", "a fox", "frog " * 6, "meadow " * 20, "harbour " * 200, *(f"jay {letter}" for letter in "abcdefghijk"), "a fox"]
-    tower = encoders.load_tower(str(weights / name), "text")
+    tower = loading.load_tower(str(weights / name), "text")
     expected = TextTrunk(tower, "fp32")(texts).through(tower.tail)
     with pretend() as device:
         trunk = TextTrunk(tower.to(torch.device("cuda")), "fp32")
@@ -162,7 +167,7 @@ def test_a_file_of_captions_is_read_once(tmp_path, monkeypatch):
     words = retrieval.word_memory(str(tmp_path / "captions.txt"), tmp_path / "cache")
     assert words == ["at", "dawn", "fox", "la", "mésange"]
     with monkeypatch.context() as patch:
-        patch.setattr("ssr2_vlc.tables.captions", None)
+        patch.setattr("ssr2_vlc.inputs.tables.captions", None)
         assert retrieval.word_memory(str(tmp_path / "captions.txt"), tmp_path / "cache") == words
     (tmp_path / "captions.txt").write_text("frog\n")
     assert retrieval.word_memory(str(tmp_path / "captions.txt"), tmp_path / "cache") == ["frog"]

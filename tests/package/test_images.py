@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
-from ssr2_vlc import data, images, photos, system
+from ssr2_vlc import data, system
+from ssr2_vlc.inputs import images, photos
 
 GREY = np.add.outer(np.linspace(0, 100, 64), np.linspace(0, 155, 96)).round().astype(np.uint8)
 COLOUR = np.stack([GREY, GREY[::-1], GREY[:, ::-1]], 2)

@@ -7,17 +7,24 @@ import pytest
 import torch
 from helpers import paint_classes
 
-from ssr2_vlc import baselines, selection, training
-from ssr2_vlc.config import Settings
+import train_vlc
+from ssr2_vlc import cluster, training
+from ssr2_vlc.run import selection
 
 
 @pytest.mark.parametrize(
-    ("method", "scores", "kept"),
-    [("vlc", [90, 91], 0), ("vlc", [90, 91, 93, 93], 2), ("vlc", [90, 95, 80], 1), ("gcd", [90, 95, 80], 2)],
+    ("scores", "holds_out", "kept"),
+    [([90, 91], False, 0), ([90, 91, 93, 93], False, 2), ([90, 91, 93, 93], True, 3), ([90, 95, 80], False, 1)],
 )
-def test_the_first_best_epoch_is_kept_if_it_beats_the_frozen_one_by_a_standard_error(method, scores, kept):
+def test_the_first_best_epoch_is_kept_if_it_beats_the_frozen_one_by_a_standard_error(scores, holds_out, kept):
     log = [{"epoch": epoch, "validation": score, "standard_error": 2} for epoch, score in enumerate(scores)]
-    assert selection.best_epoch(Settings(method=method), log)["epoch"] == kept
+    assert train_vlc.best_epoch(train_vlc.Settings(), log, holds_out)["epoch"] == kept
+
+
+def test_gcd_keeps_its_last_epoch(train, monkeypatch):
+    scores = iter([95, 80, 0])
+    monkeypatch.setattr(selection, "validate", lambda *_: {"k": 6, "validation": next(scores), "standard_error": 0})
+    assert train("vlc", "--method", "gcd", "--retriever", "").results["best_epoch"] == 2
 
 
 def test_the_result_comes_from_the_kept_epoch_s_weights(train, monkeypatch):
@@ -56,10 +63,10 @@ def test_no_label_that_was_trained_on_validates_and_all_labels_give_the_result(h
     with (
         mock.patch.object(training, "draw_epoch", wraps=training.draw_epoch) as drawing,
         mock.patch.object(selection, "validate", wraps=selection.validate) as validating,
-        mock.patch.object(baselines, "final_clustering", wraps=baselines.final_clustering) as clustering,
+        mock.patch.object(cluster, "known_first", wraps=cluster.known_first) as numbering,
     ):
         train("vlc", "--data-root", tmp_path / "data", "--epochs", 1)
-    trained_on, held, at_the_end = drawing.call_args.args[1] >= 0, validating.call_args.args[2], clustering.call_args.args[2] >= 0
+    trained_on, held, at_the_end = drawing.call_args.args[1] >= 0, validating.call_args.args[2], numbering.call_args.args[1] >= 0
     assert at_the_end.sum() == 30
     if has_test_split:
         assert held is None and torch.equal(trained_on, at_the_end)

@@ -1,56 +1,59 @@
 """The hash of the code that made a run."""
 
+import shutil
+
 import pytest
 from helpers import copy_of_the_checkout, edit, read_csv
+from processes import succeed
 
 import predict
 from ssr2_vlc import eval as tables
-from ssr2_vlc import source
-from ssr2_vlc.config import Settings
-from ssr2_vlc.config.presets import RULES
+
+HASH = """
+import runpy, sys
+from pathlib import Path
+from ssr2_vlc.run import source
+runpy.run_path({0!r})
+print(source.code_hash(Path({0!r}).resolve()))
+"""
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """In which train_ssr2.py imports a module of the user's, which imports another."""
+    folder = copy_of_the_checkout(tmp_path_factory.mktemp("source") / "checkout")
+    edit(folder / "train_ssr2.py", "import torch\n", "import torch\nfrom adaptive_loss import WEIGHT\n")
+    (folder / "adaptive_loss.py").write_text("from mine.values import WEIGHT")
+    (folder / "mine").mkdir()
+    (folder / "mine/values.py").write_text("WEIGHT = 1")
+    (folder / "plots.py").write_text("DPI = 1")
+    return folder, succeed(HASH.format("train_ssr2.py"), folder=folder)
 
 
 @pytest.mark.parametrize(
-    ("file", "old", "new", "splits"),
+    ("edits", "splits"),
     [
-        ("losses.py", "compression = 2 * compression", "compression = 3 * compression", "cub adaptive photos"),
-        ("losses.py", "# Rate reduction", "# Coding rates", ""),
-        ("losses.py", "import math", "import math\nimport my_loss", "cub adaptive photos"),
-        ("eval.py", "100 * float(nmi)", "float(nmi)", "cub adaptive photos"),
-        ("eval.py", "midrule", "hline", ""),
-        ("ssr2_vlc/config/settings.py", "    seed: int =", '    gamma: float = flag(1.0, "mine")\n    seed: int =', ""),
-        ("ssr2_vlc/config/settings.py", "contrastive_weight or self", "contrastive_weight and self", "cub adaptive photos"),
-        ("ssr2_vlc/discovery/space.py", "NEIGHBOURS = 6", "NEIGHBOURS = 7", "adaptive photos"),
-        ("ssr2_vlc/photos/labels.py", '"breed", ', "", "photos"),
-        ("ssr2_vlc/photos/exporting.py", "[:200]", "[:100]", ""),
-        ("ssr2_vlc/outputs/report.py", "POINTS = 1200", "POINTS = 100", ""),
-        ("train_vlc.py", "tokens.split(8 ", "tokens.split(4 ", ""),
+        ([("train_ssr2.py", "MUTUAL = 16", "MUTUAL = 17")], True),
+        ([("losses.py", "compression = 2 * compression", "compression = 3 * compression")], True),
+        ([("ssr2_vlc/discovery/space.py", "NEIGHBOURS = 6", "NEIGHBOURS = 7")], True),
+        ([("mine/values.py", "WEIGHT = 1", "WEIGHT = 2")], True),
+        (
+            [
+                ("eval.py", "# Tables\n", ""),
+                ("losses.py", "Expansion R(Z)", "The expansion R(Z)"),
+                ("train_vlc.py", "tokens.split(8 ", "tokens.split(4 "),
+                ("ssr2_vlc/baselines/cms.py", "flag(8,", "flag(9,"),
+                ("plots.py", "DPI = 1", "DPI = 2"),
+            ],
+            False,
+        ),
     ],
 )
-def test_the_code_s_hash_covers_what_can_change_a_run_s_numbers(file, old, new, splits, tmp_path, monkeypatch):
-    kinds = {
-        "cub": Settings(dataset="cub"),
-        "adaptive": Settings(dataset="cub", recipe="adaptive"),
-        "photos": Settings(recipe="adaptive"),
-    }
-    before = {kind: source.code_hash(settings) for kind, settings in kinds.items()}
-    checkout = copy_of_the_checkout(tmp_path / "checkout")
-    (checkout / "my_loss.py").write_text("WEIGHT = 1")
-    edit(checkout / file, old, new)
-    monkeypatch.setattr("ssr2_vlc.__path__", [str(checkout / "ssr2_vlc"), str(checkout)])
-    monkeypatch.setattr(source, "_hash", source._hash.__wrapped__)
-    assert [kind for kind, settings in kinds.items() if source.code_hash(settings) != before[kind]] == splits.split()
-
-
-def test_a_user_s_own_module_is_hashed_once_a_script_imports_it(tmp_path, monkeypatch):
-    checkout = copy_of_the_checkout(tmp_path / "checkout")
-    edit(checkout / "train_ssr2.py", "import functools", "import functools\nfrom my_loss import WEIGHT")
-    monkeypatch.setattr("ssr2_vlc.__path__", [str(checkout / "ssr2_vlc"), str(checkout)])
-    hashes = set()
-    for weight in (1, 2):
-        (checkout / "my_loss.py").write_text(f"WEIGHT = {weight}")
-        hashes.add(source._hash.__wrapped__("train_ssr2", ()))
-    assert len(hashes) == 2
+def test_the_hash_covers_the_method_the_library_and_what_it_imports(edits, splits, checkout, tmp_path):
+    folder = shutil.copytree(checkout[0], tmp_path / "edited", ignore=shutil.ignore_patterns("__pycache__"))
+    for file, old, new in edits:
+        edit(folder / file, old, new)
+    assert (succeed(HASH.format("train_ssr2.py"), folder=folder) != checkout[1]) == splits
 
 
 def test_runs_of_other_code_are_kept_apart_and_a_flag_that_has_gone_is_passed_over(train, tmp_path, capsys):
@@ -82,10 +85,3 @@ def test_going_on_after_an_edit_warns_and_records_both_versions(train, capsys):
     edit(first.folder / "config.json", first.results["code"], "00000000")
     assert train("ssr2", out=first.folder).results["code"] == f"00000000+{first.results['code']}"
     assert "warning: the code has changed" in capsys.readouterr().err
-
-
-def test_a_method_s_rules_count_for_that_method_alone(monkeypatch):
-    methods = Settings(dataset="cub"), Settings(dataset="cub", method="simgcd")
-    before = list(map(source.code_hash, methods))
-    monkeypatch.setitem(RULES, "ssr2", RULES["ssr2"]._replace(trains_gains=False))
-    assert [source.code_hash(settings) == old for settings, old in zip(methods, before, strict=True)] == [False, True]

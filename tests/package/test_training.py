@@ -6,17 +6,20 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import both_scripts
+from helpers import both_scripts, parsed
 
-from ssr2_vlc import config, encoders, experiment, training
-from ssr2_vlc.config import Settings
+from ssr2_vlc import training
+from ssr2_vlc.encoders import loading
+from ssr2_vlc.run import experiment
+from ssr2_vlc.run.folder import Folder
+from train_ssr2 import Settings
 
 
 def test_no_earlier_batch_is_kept_in_memory():
     draws = training.draw_epoch(Settings(batch_size=2), torch.tensor([0, -1] * 5), epoch=0)
     images = SimpleNamespace(stream=lambda batches: (rows.float() for rows in batches))
     seen = []
-    for batch in training.batches(draws, images):
+    for batch in training.batches(draws, torch.zeros(10), images):
         assert torch.equal(batch.tokens, draws[len(seen)].rows.float())
         assert all(tokens() is None for tokens in seen)
         seen.append(weakref.ref(batch.tokens))
@@ -26,7 +29,8 @@ def test_no_earlier_batch_is_kept_in_memory():
 @pytest.mark.parametrize("cosine_encoder", [False, True])
 def test_towers_and_new_layers_have_their_own_schedules(cosine_encoder):
     s = Settings(cosine_encoder=cosine_encoder)
-    optimizer = training.make_optimizer(s, torch.nn.ModuleDict({"tails": torch.nn.Linear(1, 1), "new": torch.nn.Linear(1, 1)}))
+    model = torch.nn.ModuleDict({"tails": torch.nn.Linear(1, 1), "new": torch.nn.Linear(1, 1)})
+    optimizer = torch.optim.SGD(training.parameter_groups(s, model))
     reference = torch.optim.SGD([torch.zeros(1)], 0.1)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(reference, 200, eta_min=1e-4)
     for epoch in range(200):
@@ -57,7 +61,33 @@ def test_a_long_run_is_offered_cheaper_flags(monkeypatch, capsys):
 
 def test_the_paper_preset_tells_its_time_on_a_cpu_before_it_loads_a_model(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(training, "time", SimpleNamespace(perf_counter=itertools.count(0, 2 * 1024**3 / 160e9).__next__))
-    monkeypatch.setattr(encoders, "load_towers", None)
-    with experiment.start(config.parse("ssr2", ["--dataset", "digits", "--device", "cpu", "--out", str(tmp_path)])) as run:
+    monkeypatch.setattr(loading, "load_towers", None)
+    with experiment.start(parsed("ssr2", ["--dataset", "digits", "--device", "cpu", "--out", str(tmp_path)])) as run:
         monkeypatch.setattr(run, "_conclude", lambda: None)
     assert "--preset paper will take roughly 2 days on this CPU; --preset clip" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["SGD", "AdamW", "RMSprop", "Adagrad", "NAdam", "Adafactor", "LBFGS"])
+def test_any_optimiser_goes_on_from_a_checkpoint_as_if_unbroken(kind, tmp_path):
+    def fresh():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(3, 2)
+        return model, getattr(torch.optim, kind)(model.parameters(), lr=0.01)
+
+    def train(model, optimizer, epochs):
+        def loss():
+            optimizer.zero_grad()
+            value = model(torch.eye(3)).sin().sum()
+            value.backward()
+            return value
+
+        for epoch in epochs:
+            training.set_rates(optimizer, Settings(epochs=4), epoch)
+            optimizer.step(loss)
+
+    folder, unbroken, resumed = Folder(Settings(out=str(tmp_path))), fresh(), fresh()
+    train(*unbroken, range(2))
+    folder.checkpoint(2, *unbroken)
+    train(*unbroken, range(2, 4))
+    train(*resumed, range(folder.resume(*resumed), 4))
+    assert torch.equal(resumed[0].weight, unbroken[0].weight)

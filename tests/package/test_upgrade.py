@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, Finished, Trainer, read_csv, refusal
+from helpers import ROOT, Finished, Trainer, parsed, read_csv, refusal
 from processes import succeed
 
 import discover
 import predict
 import train_ssr2
 import train_vlc
-from ssr2_vlc import config, runs, upgrade
 from ssr2_vlc import eval as tables
+from ssr2_vlc import storage, upgrade
 
 # With "small", a DINOv2, a BERT and a ResNet stand for the CLIPs, and the recipe is the adaptive one.
 CASES = {
@@ -27,11 +27,13 @@ CASES = {
     "ssr2-kmeans": "ssr2 small --num-classes auto --k-rule accuracy --clustering kmeans",
     "textgcd": "ssr2 --method textgcd --views 1 --typos 1",
     "simgcd": "ssr2 --method simgcd",
+    "simgcd-adaptive": "ssr2 small --method simgcd --recipe adaptive",
     "vlc": "vlc --curves --batch-size 48",  # one step an epoch, since those releases sought the words at every step
+    "vlc-clip": "vlc --preset clip --train-blocks 2",
     "vlc-inductive": "vlc small --inductive --recipe paper",
     "vlc-adaptive": "vlc small --num-classes auto",
     "vlc-kmeans": "vlc small --clustering kmeans",
-    "gcd": "vlc --method gcd --epochs 1",
+    "gcd": "vlc --method gcd",
     "gcd-adaptive": "vlc small --method gcd --recipe adaptive --representation ssr2",
     "kmeans": "vlc --method kmeans",
     "sskmeans": "vlc --method sskmeans",
@@ -39,10 +41,10 @@ CASES = {
     "discover": "discover",
 }
 # Their clustering has been replaced, or they held labels out to weigh the text.
-CHANGED = ("ssr2-adaptive", "ssr2-kmeans", "vlc-adaptive", "vlc-kmeans", "gcd-adaptive", "discover")
+CHANGED = ("ssr2-adaptive", "simgcd-adaptive", "ssr2-kmeans", "vlc-adaptive", "vlc-kmeans", "gcd-adaptive", "discover")
 RELEASES = {
     "d68a9cf": ["ssr2-fresh", "ssr2-adaptive", "vlc", "vlc-adaptive"],
-    "effd5d1": [case for case in CASES if case != "ssr2-clip"],
+    "effd5d1": [case for case in CASES if "--preset clip" not in CASES[case]],
     "0dc3266": [case for case in CASES if "--clustering" not in CASES[case]],
 }
 # Runs each command with the released code, and keeps a copy of the folder as it was after the first epoch.
@@ -129,8 +131,9 @@ def assert_same_end(ours, theirs):
     assert len(ours.log) == len(theirs.log)
     for record, expected in zip(ours.log, theirs.log, strict=True):
         assert record | {"seconds": 0} == pytest.approx(expected | {"seconds": 0}, rel=1e-3, abs=1e-4)
-    for prefix in ("model", "momentum"):
-        torch.testing.assert_close(runs.section(ours.tensors, prefix), runs.section(theirs.tensors, prefix), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(*(storage.section(run.tensors, "model") for run in (ours, theirs)), atol=1e-3, rtol=1e-3)
+    momenta = {name.split(".")[0]: x for name, x in storage.section(ours.tensors, "optimizer.state").items()}
+    torch.testing.assert_close(momenta, storage.section(theirs.tensors, "momentum"), atol=1e-3, rtol=1e-3)
     pairs = {(row["cluster"], other["cluster"]) for row, other in zip(ours.predictions, theirs.predictions, strict=True)}
     assert len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values()))
     for key in ("all", "old", "new", "k", "true_k", "estimated_k"):
@@ -146,11 +149,15 @@ def assert_same_predictions(ours, theirs):
         assert row == expected
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in CHANGED])
-def test_the_same_command_gives_the_released_losses_and_weights(case, releases, tmp_path):
-    stored = releases("0dc3266" if case == "ssr2-clip" else "effd5d1")
-    as_released = ["--lr", 0.1, "--encoder-lr", 0.1, "--residual", "auto"] * (case in ("vlc", "vlc-inductive"))
-    as_released += ["--start", "random"] * (case == "ssr2-clip")
+@pytest.mark.parametrize(
+    ("commit", "case"), [(commit, case) for commit in ("effd5d1", "0dc3266") for case in RELEASES[commit] if case not in CHANGED]
+)
+def test_the_same_command_gives_the_released_losses_and_weights(commit, case, releases, tmp_path):
+    stored, as_released = releases(commit), ["--preprocessing", "own"]
+    if commit == "effd5d1" and case in ("vlc", "vlc-inductive"):
+        as_released += ["--lr", 0.1, "--encoder-lr", 0.1, "--residual", "off"]
+    if case == "ssr2-clip":
+        as_released += ["--start", "random"]
     ours = stored.train_again(case, tmp_path / "run", "--gelu", "quick", *as_released)
     assert_same_end(ours, Finished(stored.folder / case))
 
@@ -173,7 +180,9 @@ def test_a_released_run_is_found_finished_and_gives_what_it_gave(commit, case, r
 
 @pytest.mark.parametrize(
     ("commit", "case"),
-    [(commit, case) for commit in RELEASES for case in ("ssr2-fresh", "vlc")] + [("0dc3266", "ssr2-clip")],
+    [(commit, case) for commit in RELEASES for case in ("ssr2-fresh", "vlc")]
+    + [(commit, case) for commit in ("effd5d1", "0dc3266") for case in ("textgcd", "simgcd", "gcd")]
+    + [("0dc3266", case) for case in ("ssr2-clip", "vlc-clip")],
 )
 def test_a_run_that_a_release_began_goes_on_to_the_same_end(commit, case, releases, capsys):
     stored = releases(commit)
@@ -193,6 +202,8 @@ def test_a_run_that_a_release_began_goes_on_to_the_same_end(commit, case, releas
         ("effd5d1", "ssr2-adaptive", False),
         ("effd5d1", "vlc-adaptive", False),
         ("0dc3266", "ssr2-adaptive", False),
+        ("0dc3266", "simgcd-adaptive", False),
+        ("0dc3266", "gcd-adaptive", False),
     ],
 )
 def test_a_run_that_began_with_another_clustering_goes_on_with_today_s(commit, case, used_kmeans, releases, capsys):
@@ -246,5 +257,5 @@ def test_a_released_run_keeps_the_encoders_that_were_best_then(flags, releases):
     stored = json.loads((releases("effd5d1").folder / "discover/config.json").read_text())
     stored["settings"]["encoders"] = "best"
     del stored["changes"]["encoders"]
-    kept = upgrade.as_begun(config.parse("discover", ["--dataset", "flowers", *flags]), upgrade.record(stored))
+    kept = upgrade.as_begun(parsed("discover", ["--dataset", "flowers", *flags]), upgrade.record(stored))
     assert (kept.encoders, kept.preprocessing) == ("google/siglip2-base-patch16-224,facebook/dinov2-small@168", "own")

@@ -1,0 +1,65 @@
+"""k-means, semi-supervised k-means and Ward's method on the frozen embedding. Nothing is trained.
+
+python train_vlc.py --dataset cub --method kmeans        # or sskmeans, ward
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ssr2_vlc import cluster, settings
+from ssr2_vlc.encoders.tower import Tail
+from ssr2_vlc.parsing import parse
+from ssr2_vlc.run import experiment
+from ssr2_vlc.run.selection import Selection
+
+
+@dataclass(frozen=True)
+class Settings(settings.WithRecipe):
+    variants = ("kmeans", "sskmeans", "ward")
+    without = f"{settings.OF_A_STEP} epochs curves"
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"epochs": 0}
+
+    def problem(self) -> str:
+        if self.method != "sskmeans" and self.recipe != "paper":
+            return f"--method {self.method} uses no labels: give --recipe paper"
+        return super().problem()
+
+
+class Model(nn.Module):
+    def __init__(self, tail: Tail) -> None:
+        super().__init__()
+        self.tails = nn.ModuleDict({"image": tail})
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return F.normalize(self.tails["image"](tokens), dim=1)
+
+
+def clustering(s: Settings, labels: Tensor, v: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The clusters (N,) and centres (k, d) of unit rows v (N, d)."""
+    if s.method == "ward":
+        return cluster.ward(v, k, s.seed)
+    if s.method == "sskmeans":
+        return cluster.kmeans(v, k, labels, s.seed)
+    return cluster.kmeans(v, k, seed=s.seed)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with experiment.start(parse(Settings, argv, __doc__), validates=True) as run:
+        if run.finished:
+            return
+        views = run.views(run.features.tower("image"))
+        model = run.initialise(Model(views.tower.tail))
+        selection = Selection(run, model, views, lambda log, _: log[-1])  # for the estimate of K
+        selection.resume()
+        run.finish(selection.outcome(functools.partial(clustering, run.settings, run.pool.labels)))
+
+
+if __name__ == "__main__":
+    main()

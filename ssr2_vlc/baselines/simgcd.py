@@ -1,0 +1,108 @@
+"""SimGCD (Wen et al., 2023): GCD's contrastive loss, beside a classifier that learns from the labels and from the other view.
+
+python train_ssr2.py --dataset cub --method simgcd
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ssr2_vlc import adaptive, losses, settings, training
+from ssr2_vlc.encoders.tower import Tail
+from ssr2_vlc.models import Classifier, ProjectionHead
+from ssr2_vlc.parsing import parse
+from ssr2_vlc.run import experiment
+from ssr2_vlc.run.endings import Voting
+from ssr2_vlc.settings import flag
+
+WARM_UP = 11  # with SSR²'s loss: the epoch, counted from 0, from which unlabelled images are compressed
+
+
+@dataclass(frozen=True)
+class Settings(settings.WithRecipe):
+    representation: str = flag("contrastive", "GCD's loss, or SSR²'s in its place", ("contrastive", "ssr2", "none"))
+    eps: float = flag(0.5, "ε of SSR²'s coding rate", least=1e-6)
+    supervised_weight: float = flag(0.35, "λ, the labelled terms' share", most=1)
+    student_temperature: float = flag(0.1, "of self-distillation", least=1e-3)
+    teacher_start: float = flag(0.07, "the teacher's temperature at epoch 0", least=1e-3)
+    teacher_end: float = flag(0.04, "and from epoch 29", least=1e-3)
+    entropy_weight: float = flag(1.0, "of the term that keeps all classes in use")
+    image_encoder: str = "facebook/dino-vitb16"
+    preprocessing: str = "crop"
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"entropy_weight": {"cifar100": 4.0, "cub": 2.0}.get(self.dataset, 1.0)}
+
+    def idle(self) -> list[tuple[bool, str, str]]:
+        return [
+            *super().idle(),
+            (self.representation != "ssr2", "eps", f"with --representation {self.representation}"),
+            (self.num_classes != "auto", "k_rule", "without --num-classes auto"),
+        ]
+
+
+class Model(nn.Module):
+    def __init__(self, s: Settings, tail: Tail, k: int) -> None:
+        super().__init__()
+        self.tails = nn.ModuleDict({"image": tail})
+        self.classifiers = nn.ModuleDict({"image": Classifier(tail.dim, k, train_gain=False)})
+        self.head = ProjectionHead(tail.dim) if s.representation == "contrastive" else None
+
+    def forward(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """The backbone's embeddings (2B, d) -> unit rows for the representation's loss, and the logits (2B, K)."""
+        z = F.normalize(h, dim=1)
+        return self.head(h) if self.head else z, self.classifiers["image"](z)
+
+
+def loss_terms(s: Settings, epoch: int, z: Tensor, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """z: unit rows (2B, d). logits: (2B, K). labels: (2B,), -1 for none."""
+    terms = {}
+    if s.representation == "contrastive":
+        terms["image_contrastive"] = losses.contrastive_loss(z, labels, s.supervised_weight)
+    elif s.representation == "ssr2":
+        membership = logits.softmax(1) if epoch >= WARM_UP or s.recipe == "adaptive" else None
+        terms["image_expansion"], terms["image_compression"] = losses.ssr2_terms(z, labels, membership, s.eps)
+    teacher_temperature = losses.teacher_temperature(epoch, s.teacher_start, s.teacher_end)
+    terms["image_classifier"] = losses.classifier_loss(
+        logits, labels, teacher_temperature, s.student_temperature, s.supervised_weight, s.entropy_weight
+    )
+    return terms
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with experiment.start(parse(Settings, argv, __doc__)) as run:
+        if run.finished:
+            return
+        views = run.views(run.features.tower("image"))
+        model = run.initialise(Model(run.settings, views.tower.tail, run.number_of_classes()))
+        teacher = (adaptive.Teacher if run.settings.recipe == "adaptive" else Voting)(run, model, views)
+        s = run.settings  # which the adaptive recipe has changed
+        optimizer = torch.optim.SGD(training.parameter_groups(s, model, decays_vectors=False), momentum=s.momentum)
+
+        for epoch in range(run.resume(model, optimizer), s.epochs):
+            teacher.record_curves(epoch)
+            training.set_rates(optimizer, s, epoch)
+            pseudo_labels = teacher.pseudo_labels(epoch)  # only the adaptive recipe gives any
+            for batch in run.batches(epoch):
+                with run.features.autocast():
+                    h = views.tower.tail(batch.tokens)
+                z, logits = model(training.gather(h.float(), len(batch.images)))
+                terms = loss_terms(s, epoch, z, logits, batch.labels)
+                if pseudo_labels:
+                    terms["image_coteaching"] = losses.label_loss(logits, pseudo_labels["image"][batch.images])
+                optimizer.zero_grad()
+                torch.stack(list(terms.values())).sum().backward()
+                training.average_gradients(model.parameters())
+                optimizer.step()
+                run.log(terms)
+            run.checkpoint(epoch + 1)
+
+        run.finish(teacher.outcome())
+
+
+if __name__ == "__main__":
+    main()

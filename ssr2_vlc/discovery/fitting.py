@@ -1,0 +1,325 @@
+"""Discovery without training: its steps in order, on any embeddings. It loads no encoder.
+
+Labels are (N,), -1 where unlabelled. Class c is cluster c.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from ssr2_vlc.cluster import SAMPLE, class_means, sample
+from ssr2_vlc.discovery import merging, mixture, space, strays
+from ssr2_vlc.discovery.placing import Clusters, Placed, evidence_weights
+from ssr2_vlc.discovery.space import Graph, Projection, Sphere
+from ssr2_vlc.discovery.strays import Surroundings
+
+CLOSE = 0.2  # the most that the sizes of the classes move K, as a share of it
+STRAY = 0.3  # the most confidence that an outlier gets
+UNSEEN = 0.005  # the share of a run's own rows that fit their classes as badly as a row that is flagged
+
+
+class Switches(NamedTuple):
+    whiten: bool = True
+    smooth: bool = True
+    balance: bool | None = None  # None: where the clusters are of about one size anyway
+
+
+class Hints(NamedTuple):
+    """What is known of the rows (N,) beside their labels."""
+
+    staying: Tensor | None = None  # each one's cluster in an earlier run, or -1. It stays unless it clearly belongs elsewhere
+    junk: Tensor | None = None  # those that are outliers in any case
+    originals: Tensor | None = None  # the row that each is a copy of, or its own
+    n_old: int = 0  # the number of known classes, if the last ones have no label
+
+
+class Answers(NamedTuple):
+    """For each row (n,)."""
+
+    clusters: Tensor
+    second: Tensor  # the next likeliest cluster, or -1
+    confidence: Tensor
+    outliers: Tensor
+    stand_ins: Tensor  # the row that stands for its burst; its own if it is in none
+
+    @classmethod
+    def plain(cls, clusters: Tensor, confidence: Tensor) -> "Answers":
+        """Of a method that knows no second classes, outliers or bursts."""
+        rows = torch.arange(len(clusters))
+        return cls(clusters, torch.full_like(rows, -1), confidence, rows < 0, rows)
+
+    @property
+    def duplicate_of(self) -> Tensor:
+        """The same, with -1 for a row's own."""
+        return self.stand_ins.masked_fill(self.stand_ins == torch.arange(len(self.stand_ins)), -1)
+
+
+class Model(NamedTuple):
+    """All that is needed to sort further rows."""
+
+    sphere: Sphere
+    principal: Projection
+    whitened: Projection
+    surroundings: Surroundings
+    clusters: Clusters
+    evidence_weights: Tensor
+    own_answers: Answers  # of the fitted rows
+    usual_fit: Tensor  # (k,)
+    limits: Tensor  # (3,): the worst fit that is not flagged, the width of a class, and the most confidence of an outlier
+
+    def tensors(self) -> dict[str, Tensor]:
+        """For a checkpoint."""
+        flat = {}
+        for name, part in self._asdict().items():
+            if isinstance(part, Tensor):
+                flat[f"discovery.{name}"] = part
+            else:
+                flat |= {f"discovery.{name}.{key}": x for key, x in part._asdict().items()}
+        return flat
+
+    @classmethod
+    def stored(cls, flat: Mapping[str, Tensor]) -> "Model":
+        """From a checkpoint."""
+        parts: dict[str, Any] = {}
+        for name, kind in cls.__annotations__.items():
+            if kind is Tensor:
+                parts[name] = flat[f"discovery.{name}"]
+            else:
+                parts[name] = kind(*(flat[f"discovery.{name}.{key}"] for key in kind._fields))
+        return cls(**parts)
+
+    def sort(self, x: Tensor) -> Answers:
+        """Further rows (n, d). Those that fit their class worse than nearly all fitted rows, and strangers, are outliers too."""
+        unit = self.sphere(x)
+        placed = self.clusters.place(unit, self.whitened, self.surroundings)
+        stand_ins = _stand_ins(self.principal(unit), torch.full((len(x),), -1), float(self.limits[1]), torch.arange(len(x)))
+        is_distinct = stand_ins == torch.arange(len(x))
+        fits = _fits(unit, self.surroundings.rows) - self.usual_fit[placed.clusters]
+        outliers = self.surroundings.outliers(unit) | (fits < self.limits[0])
+        outliers |= strays.strangers(self.whitened(unit), placed.clusters, is_distinct, self.clusters.rows, self.clusters.members)
+        answers = _answers(placed, self.evidence_weights, outliers, float(self.limits[2]))
+
+        # A row that was fitted gets the answer that it got then.
+        closest = space.nearest(unit, self.surroundings.rows, 1)[1][:, 0]
+        distances = (unit - self.surroundings.rows[closest]).square().sum(1) / 2
+        is_fitted = distances <= 0.02 * (1 - 2 * self.usual_fit[self.clusters.members[closest]]).clamp(min=1e-8)
+        answers = Answers(*(own[closest].where(is_fitted, new) for own, new in zip(self.own_answers, answers, strict=True)))
+        return _following(answers, stand_ins)
+
+    def renumbered(self, numbers: Tensor) -> "Model":
+        """With cluster c as numbers[c]."""
+        order, clusters = numbers.argsort(), self.clusters
+        clusters = clusters._replace(sums=clusters.sums[order], bias=clusters.bias[order], members=numbers[clusters.members])
+        return self._replace(
+            clusters=clusters, own_answers=_renumbered(self.own_answers, numbers), usual_fit=self.usual_fit[order]
+        )
+
+
+def _fits(unit: Tensor, fitted: Tensor) -> Tensor:
+    """Each row's mean cosine (n,) to the two nearest fitted rows. Whitening would flatter the rows that it was fitted on."""
+    return space.nearest(unit, fitted, 2, skip_self=unit is fitted and len(unit) > 1)[0].mean(1)
+
+
+def _answers(placed: Placed, weights: Tensor, outliers: Tensor, most_for_outliers: float = STRAY) -> Answers:
+    confidence = (placed.evidence @ weights).sigmoid()
+    confidence[outliers] = confidence[outliers].clamp(max=most_for_outliers)
+    return Answers(placed.clusters, placed.second, confidence, outliers, torch.arange(len(outliers)))
+
+
+def _renumbered(answers: Answers, numbers: Tensor) -> Answers:
+    return answers._replace(clusters=numbers[answers.clusters], second=F.pad(numbers, (0, 1), value=-1)[answers.second])
+
+
+def _following(answers: Answers, stand_ins: Tensor) -> Answers:
+    """A burst follows the row that stands for it."""
+    return Answers(*(column[stand_ins] for column in answers))._replace(stand_ins=stand_ins)
+
+
+def _checksums(x: Tensor) -> Tensor:
+    """A number (N,) for each row of float32 that depends on its bits alone."""
+    factors = torch.randint(2**62, x.shape[1:], generator=torch.Generator().manual_seed(0)) * 2 + 1
+    return torch.cat([(block.contiguous().view(torch.int32) * factors).sum(1) for block in x.split(1024)])
+
+
+def _stand_ins(reduced: Tensor, labels: Tensor, width: float, originals: Tensor) -> Tensor:
+    """For each row (N,), the row that stands for its burst. `originals` (N,) has the row that each is a copy of, or its own."""
+    rows = torch.arange(len(originals))
+    originals = originals.where(1 - (reduced * reduced[originals]).sum(1) < width, rows)  # the encoders must agree
+    is_copy = originals != rows
+    _, first, copies = np.unique(_checksums(reduced)[originals].numpy(), return_index=True, return_inverse=True)
+    groups = strays.bursts(reduced[originals[first]], width)[copies]
+    means = class_means(reduced, groups, len(first))[0]
+    untypical = (1 - (reduced * means[groups]).sum(1)).round(decimals=4)
+    return strays.stand_ins(groups, labels, rank=untypical.masked_fill(is_copy, 2))
+
+
+def _fitted_rows(reduced: Tensor, labels: Tensor, rows: Tensor, seed: int) -> Tensor:
+    """Of more than SAMPLE rows: a random sample, three labelled rows of each class, and the rows that the sample fits worst.
+
+    A rare class has too few rows in the sample to keep each other company, so all of its rows are among the last.
+    """
+    if len(rows) <= SAMPLE:
+        return rows
+    some = rows[sample(len(rows), SAMPLE, seed)]
+    by_class = rows[labels[rows].argsort(stable=True)].split(torch.bincount(labels[rows] + 1).tolist())
+    company = space.nearest(reduced[rows], reduced[some], space.LINKS)[0][:, -1]
+    worst = rows[company.topk(SAMPLE // 20, largest=False).indices]
+    return torch.cat([some, worst, *(members[:3] for members in by_class[1:])]).unique()
+
+
+class Count(NamedTuple):
+    """The number of classes, and its plausible range."""
+
+    k: int
+    low: int
+    high: int
+
+
+class Fit(NamedTuple):
+    model: Model
+    answers: Answers
+    n_classes: Count
+    block_weights: list[float]
+
+    def renumbered(self, numbers: Tensor) -> "Fit":
+        """With cluster c as numbers[c]."""
+        return self._replace(model=self.model.renumbered(numbers), answers=_renumbered(self.answers, numbers))
+
+    def numbered_as(self, others: Tensor, labels: Tensor) -> "Fit":
+        """With its new classes under the numbers of the `others` clusters (N,) that match them best."""
+        k = self.n_classes.k
+        new = torch.tensor(sorted(set(range(k)) - set(labels.tolist())), dtype=torch.long)
+        overlaps = torch.bincount(self.answers.clusters * k + others, minlength=k * k).view(k, k)[new][:, new]
+        matched = linear_sum_assignment(overlaps.numpy(), maximize=True)[1]
+        return self.renumbered(torch.arange(k).index_put_((new,), new[matched]))
+
+
+def weigh(unit: Tensor, reduced: Tensor, labels: Tensor, switches: Switches) -> tuple[Tensor, merging.Evidence]:
+    """The whitening (d, d) of the rows that are clustered, and what there is to know of which of them belong together."""
+    neighbours = space.nearest(reduced, reduced, space.LINKS, skip_self=len(reduced) > 1)[1]
+    matrix = space.whitening(reduced, labels, neighbours[:, :3]) if switches.whiten else torch.eye(reduced.shape[1])
+    graph = Graph(F.normalize(reduced @ matrix, dim=1), switches.smooth)
+    return matrix, merging.Evidence(unit, neighbours, graph, labels)
+
+
+def cluster(
+    evidence: merging.Evidence, k: int | None, least: int, staying: Tensor, balance: bool | None
+) -> tuple[Clusters, Count]:
+    """Into k clusters, or as many as there seem to be, and then at `least` so many."""
+    tree = merging.grow(evidence, staying, k or least)
+    counts = [max(least, tree.count(float(shift))) for shift in torch.linspace(merging.DOUBT, -merging.DOUBT, 5)]
+    if k:  # then the doubt is about which merges come last
+        counts = [max(least, round(k * factor)) for factor in (0.8, 0.9, 1, 1.1, 1.25)]
+    count = counts[2]
+    if not k and evidence.n_old:
+        # Sizes only settle a close call: this is K if new classes are as large as known ones.
+        even = round(evidence.n_old / float((tree.cut(count) < evidence.n_old).float().mean()))
+        if counts[0] <= even <= counts[-1] and abs(even / count - 1) < CLOSE:
+            count = even
+
+    fitted = mixture.fit(evidence.graph, evidence.labels, tree.cut(count), count, staying, balance)
+    if not k and len(fitted.clusters.unique()) >= least:  # polishing may have emptied some
+        kept, members = fitted.clusters.unique(return_inverse=True)
+        fitted, count = mixture.Mixture(members, fitted.bias[kept]), len(kept)
+    cuts = [tree.cut(other) for other in counts]
+    agreeing = [mixture.match(fitted.clusters, count, cut, int(cut.max()) + 1)[cut] == fitted.clusters for cut in cuts]
+    clusters = Clusters.of(evidence.graph, fitted, torch.stack(agreeing).float().mean(0))
+    return clusters, Count(k, k, k) if k else Count(count, min(counts[0], count), counts[-1])
+
+
+def _fit(
+    x: Tensor,
+    labels: Tensor,
+    k: int | None,
+    least: int,
+    seed: int,
+    widths: Sequence[int],
+    switches: Switches,
+    staying: Tensor,
+    junk: Tensor,
+    originals: Tensor,
+) -> Fit:
+    """`fit`, for labels that count from 0 without gaps."""
+    weights = space.weigh_blocks(x, labels, widths)
+    sphere = Sphere.fit(x, widths, weights)
+    unit = sphere(x)
+    principal = space.principal(unit)
+    reduced = principal(unit)
+
+    # A burst counts once, and an outlier not at all.
+    width = strays.class_width(reduced, labels)
+    stand_ins = _stand_ins(reduced, labels, width, originals)
+    outliers = torch.zeros(len(x), dtype=torch.bool)
+    outliers[stand_ins[junk]] = labels[stand_ins[junk]] < 0
+    is_distinct = (stand_ins == torch.arange(len(x))) & ~outliers
+    fitted = _fitted_rows(reduced, labels, is_distinct.nonzero()[:, 0], seed)
+    surroundings, astray = Surroundings.fit(unit[fitted], labels[fitted])
+    outliers[fitted] = astray
+    unseen = (is_distinct & (labels < 0)).index_fill_(0, fitted, False)
+    if unseen.any():
+        outliers[unseen] = surroundings.outliers(unit[unseen])
+    fitted, surroundings = fitted[~astray], surroundings.of(~astray)
+
+    known = labels[fitted]
+    matrix, evidence = weigh(surroundings.rows, reduced[fitted], known, switches)
+    clusters, count = cluster(evidence, k, least, staying[fitted], switches.balance)
+
+    fits = _fits(surroundings.rows, surroundings.rows)
+    usual_fit = 0.5 * class_means(fits[:, None], clusters.members, count.k)[0][:, 0]
+    limits = torch.tensor([float((fits - usual_fit[clusters.members]).quantile(UNSEEN)), width, STRAY])
+    placed = clusters.own_rows()
+    calibrated = evidence_weights(evidence.clarity)
+    own = _answers(placed, calibrated, torch.zeros(len(fitted), dtype=torch.bool))
+    own.confidence[known >= 0] = 1
+    model = Model(sphere, principal, principal.then(matrix), surroundings, clusters, calibrated, own, usual_fit, limits)
+
+    # The rows that were left out are placed like further ones.
+    answers = Answers.plain(labels.clone(), torch.ones(len(x)))
+    left_out = (stand_ins == torch.arange(len(x))).logical_and_(labels < 0).index_fill_(0, fitted, False).nonzero()[:, 0]
+    parts = [(fitted, own)]
+    if len(left_out):
+        placed = clusters.place(unit[left_out], model.whitened, surroundings)
+        parts.append((left_out, _answers(placed, calibrated, outliers[left_out])))
+    for rows, part in parts:
+        for whole, values in zip(answers, part, strict=True):
+            whole[rows] = values
+    return Fit(model, _following(answers, stand_ins), count, weights)
+
+
+@torch.no_grad()
+def fit(
+    x: Tensor,
+    labels: Tensor,
+    k: int | None,
+    seed: int = 0,
+    widths: Sequence[int] = (),
+    switches: Switches | None = None,
+    hints: Hints | None = None,
+) -> Fit:
+    """Sort the rows x (N, d) into k classes, or into as many as there seem to be. Their order does not matter.
+
+    widths: splits the columns by encoder.
+    """
+    rows = torch.arange(len(x))
+    staying, junk, originals, n_old = hints or Hints()
+    staying = torch.full_like(rows, -1) if staying is None else staying
+    junk = rows < 0 if junk is None else junk
+    originals = rows if originals is None else originals
+    order = torch.from_numpy(np.lexsort([labels.numpy(), _checksums(x).numpy()]))
+    back = order.argsort()
+
+    present = labels[labels >= 0].unique()
+    gapless = torch.searchsorted(present, labels).where(labels >= 0, -1)
+    least = max(n_old, int(labels.max()) + 1, 1)
+    options = seed, widths or [x.shape[1]], switches or Switches()
+    found = _fit(x[order], gapless[order], k, least, *options, staying[order], junk[order], back[originals[order]])
+
+    answers = Answers(*(column[back] for column in found.answers))
+    others = torch.arange(found.n_classes.k)
+    numbers = torch.cat([present, others[~torch.isin(others, present)]])
+    return found._replace(answers=answers._replace(stand_ins=order[answers.stand_ins])).renumbered(numbers)

@@ -1,0 +1,114 @@
+"""Pretrained towers, each split into a frozen trunk and a trained tail (the last block and the projection).
+
+tower = load_tower("ViT-B/16", "image")
+z = tower.tail(tower.trunk(pixels))          # the library's own embedding, not normalised
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ssr2_vlc.encoders import hub, openai_clip, timm_models
+from ssr2_vlc.encoders.parts import Reading
+from ssr2_vlc.encoders.tower import Tower
+from ssr2_vlc.system import UserError
+
+USUAL = Reading()
+
+
+def _is_timm_name(name: str) -> bool:
+    import timm
+
+    return timm.is_model(name)
+
+
+def _configuration(name: str, file: str) -> dict[str, Any]:
+    """Empty if the model has no such file."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        path = Path(name, file) if os.path.isdir(name) else Path(hf_hub_download(name, file))
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, errors.EntryNotFoundError):
+        return {}
+
+
+def _family(name: str) -> Callable[[str, Reading], dict[str, Tower]]:
+    """A repository may hold several formats. timm's comes last: of a CLIP it has the image tower alone, with no projection."""
+    if name.startswith("timm:"):
+        return timm_models.load
+    if not os.path.isdir(name):
+        if os.path.isfile(name) or name in openai_clip.REPOSITORIES:
+            return openai_clip.openai
+        if name.endswith((".pt", ".pth", ".safetensors")) or os.path.isabs(name):
+            raise FileNotFoundError("no such file")
+        if "/" not in name and _is_timm_name(name):
+            return timm_models.load
+
+    config = _configuration(name, "config.json")
+    is_timm = "architecture" in config
+    if name in openai_clip.REPOSITORIES.values():
+        return openai_clip.openai
+    if "model_type" in config and not is_timm:
+        return hub.BY_MODEL_TYPE.get(config["model_type"], hub.other)
+    if _configuration(name, "open_clip_config.json"):
+        return openai_clip.open_clip_format
+    if is_timm:
+        return timm_models.load
+    raise FileNotFoundError("found no config.json or open_clip_config.json")
+
+
+@contextlib.contextmanager
+def _loading(name: str, flag: str, wanted: str = "a model that docs/backbones.md lists") -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the libraries raise many kinds
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0][:120]
+        if os.path.exists(name):
+            cure = f"give {flag} the whole model folder or file of {wanted}"
+        elif isinstance(error, OSError | RuntimeError):
+            cure = f"check the name and the network, give {flag} a local copy"
+        else:
+            cure = f"give {flag} {wanted}"
+        if flag == "--retriever" and name != "ViT-L/14":
+            cure += ", or give --retriever ViT-L/14"
+        else:
+            cure += ", or use --preset siglip or --preset small"
+        raise UserError(f"cannot load {flag} {name} ({reason}): {cure}") from error
+
+
+def load_towers(name: str, flag: str = "the encoder", reading: Reading = USUAL) -> dict[str, Tower]:
+    """A model's "image" and "text" towers, whichever it has, in float32 on the CPU.
+
+    name: a hub name or a folder in the format of transformers, timm or open_clip; timm's name for a model; or one of
+    OpenAI's CLIPs ("ViT-B/16") or its file.
+    """
+    with _loading(name, flag):
+        name = name.removeprefix("hf-hub:")
+        towers = _family(name)(name.removeprefix("timm:"), reading)
+    if "image" in towers:
+        towers["image"] = reading.framed(towers["image"])
+    return towers
+
+
+def load_tower(name: str, kind: str, flag: str = "the encoder", reading: Reading = USUAL) -> Tower:
+    if tower := load_towers(name, flag, reading).get(kind):
+        return tower
+    raise UserError(f"{flag} {name} has no {kind} tower: give a CLIP, a SigLIP or a model of {kind}s")
+
+
+def is_clip(name: str, flag: str = "the encoder") -> bool:
+    """Whether the model puts images and text in one space."""
+    with _loading(name, flag):
+        family = _family(name.removeprefix("hf-hub:"))
+    return family in (hub.clip, hub.siglip, openai_clip.openai, openai_clip.open_clip_format)
+
+
+def load_classifier(name: str, flag: str, reading: Reading = USUAL) -> Any:
+    with _loading(name, flag, "a CLIP, a SigLIP or an image classifier"):
+        return hub.ImageClassifier(name.removeprefix("timm:"), reading)

@@ -1,0 +1,149 @@
+"""The dataset that a run's settings name: downloading it, and dividing it into the sets that a run uses."""
+
+import contextlib
+import http.client
+import os
+import shutil
+import socket
+import tarfile
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Generic, NamedTuple
+
+import numpy as np
+from filelock import FileLock
+
+from ssr2_vlc import data, rta, system
+from ssr2_vlc.data import DataError, MissingData, Split
+from ssr2_vlc.inputs import splits
+from ssr2_vlc.settings import Common
+from ssr2_vlc.system import R, T
+
+TIMEOUT = 60  # seconds of silence after which a download is given up
+CUB = "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz", "97eceeb196236b17998738112f37df78"  # and its MD5
+IN_TORCHVISION = {
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+    "aircraft": "FGVCAircraft",
+    "pets": "OxfordIIITPet",
+    "flowers": "Flowers102",
+}
+
+
+class Sets(NamedTuple, Generic[T]):
+    """Something for each of a run's three sets of images. One set often serves as several."""
+
+    pool: T  # that is trained on
+    validation: T  # the test split, or else the pool
+    scored: T  # the pool, or with --inductive the test split
+
+    def map(self, work: Callable[..., R], *others: "Sets[Any]") -> "Sets[R]":
+        """`work` is done once for each distinct set. It also gets what each of the `others` has for that set."""
+        distinct = {id(parts[0]): parts for parts in zip(self, *others, strict=True)}
+        done = {key: work(*parts) for key, parts in distinct.items()}
+        return Sets(*(done[id(part)] for part in self))
+
+    def without_validation(self) -> "Sets[T]":
+        """With the pool in its place, for work that only the other two need."""
+        return self._replace(validation=self.pool)
+
+
+def _fetch(dataset: str, folder: Path) -> None:
+    from torchvision import datasets
+
+    before = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(TIMEOUT)  # torchvision sets none
+    try:
+        if dataset == "cub":
+            datasets.utils.download_and_extract_archive(CUB[0], folder, md5=CUB[1])
+        else:
+            getattr(datasets, IN_TORCHVISION[dataset])(folder, download=True)
+    finally:
+        socket.setdefaulttimeout(before)
+
+
+def _merge(source: Path, root: Path) -> None:
+    for entry in source.iterdir():
+        target = root / entry.name
+        if entry.is_dir() and target.is_dir():
+            _merge(entry, target)
+        elif not entry.is_symlink():
+            entry.replace(target)
+
+
+def _download(dataset: str, root: Path) -> None:
+    """It works in a scratch folder, because torchvision takes a cut-off archive or a half-unpacked folder for a whole one.
+
+    Archives that are in `root` already are tried first.
+    """
+    spec, scratch = data.DATASETS[dataset], root / f".downloading-{dataset}"
+    archives = [*root.glob("*.t*gz"), *root.glob(f"{spec.layout.split('/')[0]}/*.t*gz")]
+    for reused in [archives, []] if archives else [[]]:
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            scratch.mkdir(parents=True)
+            for archive in reused:
+                link = scratch / archive.relative_to(root)
+                link.parent.mkdir(exist_ok=True)
+                link.symlink_to(archive.absolute())
+            _fetch(dataset, scratch)
+            _merge(scratch, root)
+            return
+        except (OSError, RuntimeError, EOFError, tarfile.TarError, zlib.error, http.client.HTTPException) as error:
+            if not reused:
+                cure = f"give the same command again, or put {spec.layout} in --data-root {root} by hand"
+                raise DataError(f"cannot download {dataset} ({error}): {cure}") from error
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def load(settings: Common, train: bool = True) -> Split:
+    root, dataset = Path(settings.data_root), settings.dataset
+    old_classes = data.read_class_names(Path(settings.old_classes)) if settings.old_classes else ()
+
+    def read() -> Split:
+        known_classes = settings.known_classes or None
+        return data.load_split(dataset, root, known_classes, train, old_classes, settings.labelled_share, settings.split_seed)
+
+    def is_whole() -> bool:
+        with contextlib.suppress(MissingData):
+            return all(os.path.exists(source) for source in read().sources if isinstance(source, str))
+        return False
+
+    if settings.split and dataset not in splits.IN_ARCHIVES:
+        return splits.load(Path(settings.split), dataset, root, train)
+    if train and dataset in ("cub", *IN_TORCHVISION) and not system.on_first(is_whole):
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f".{dataset}.lock"):  # of runs that start together, one downloads and the others wait
+            if not is_whole():
+                _download(dataset, root)
+    return splits.load(Path(settings.split), dataset, root, train) if settings.split else read()
+
+
+def in_words(dataset: str, classes: Sequence[str]) -> list[str]:
+    """The classes' names as a lexicon would write them, where the dataset has numbers or WordNet's ids."""
+    if dataset == "flowers":
+        words = {f"{number:03d}": name for number, name in enumerate(data.FLOWERS, 1)}
+    else:
+        words = rta.wordnet("lemma")
+    return [words.get(name, name) for name in classes]
+
+
+def three_sets(settings: Common, split: Split, validates: bool) -> Sets[Split]:
+    """The test split is the validation set only for a method that `validates`."""
+    if settings.inductive:
+        fifth, rest = np.split(np.random.RandomState(0).permutation(len(split.labels)), [len(split.labels) // 5])
+        lost = [label for label in range(len(split.old_classes)) if label not in split.labels[rest]]
+        moved = (split.labels[fifth, None] == np.array(lost)).any(1)  # a class's last labelled images stay in training
+        test = load(settings, train=False)
+        unseen = replace(test, labels=np.full_like(test.labels, -1))
+        return Sets(split.subset(np.sort(np.concatenate([rest, fifth[moved]]))), split.subset(np.sort(fifth[~moved])), unseen)
+    if validates and settings.dataset:
+        with contextlib.suppress(MissingData):
+            test = load(settings, train=False)
+            if (test.labels >= 0).any() and all(not isinstance(x, str) or Path(x).exists() for x in test.sources[:1]):
+                return Sets(split, test, split)
+        system.say("no test split: validating on the training pool, by a fifth of its labels that training does not see")
+    return Sets(split, split, split)

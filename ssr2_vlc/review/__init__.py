@@ -1,0 +1,1 @@
+"""A person's rounds: names, the report, what has changed, and exports."""

@@ -1,0 +1,124 @@
+"""Laying a result out as class folders."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ssr2_vlc import files
+from ssr2_vlc.data import DataError, Split
+from ssr2_vlc.files import digest
+from ssr2_vlc.inputs.images import content_hash
+from ssr2_vlc.inputs.labels import JUNK, OUTLIERS, read_labels
+from ssr2_vlc.inputs.photos import MARKER, NAMES
+from ssr2_vlc.inputs.tables import read_table
+from ssr2_vlc.rta import clean
+from ssr2_vlc.system import in_threads, say
+
+
+def _free_name(name: str, suffix: str, taken: set[str]) -> str:
+    """One visible path component that Windows allows too, unlike those `taken` even where the disk ignores case."""
+    name = re.sub(r"^[.\s]|^__MACOSX$|^@eaDir$|[/\\<>:\"|?*\x00-\x1f]|[.\s]$", "_", name)
+    name = re.sub(r"^(?=(CON|PRN|AUX|NUL|COM\d|LPT\d)(\.|$))", "_", name, flags=re.IGNORECASE)
+    name = os.fsencode(name)[:200].decode(errors="ignore") or "_"
+    candidates = (f"{name}{f' {n}' if n > 1 else ''}{suffix}" for n in range(1, len(taken) + 2))
+    result = next(candidate for candidate in candidates if clean(candidate).casefold() not in taken)
+    taken.add(clean(result).casefold())
+    return result
+
+
+def check_export(folder: Path, split: Split, in_use: Iterable[Path] = ()) -> None:
+    """`in_use` are the folders that the run itself writes to."""
+    if not all(isinstance(source, str) for source in split.sources):
+        raise DataError("--export needs images that are files, and this dataset's are not: leave it out")
+    for other in in_use:
+        if other.resolve().is_relative_to(folder.resolve()):
+            raise DataError(f"--export {folder} is or holds the run's own folder {other}: give another, such as {other}-classes")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())) and not (folder / MARKER).exists():
+        raise DataError(f"--export {folder} is not empty: give a new folder")
+
+
+def _links_to_copies(folder: Path) -> None:
+    """Each photo stays where it is, so corrections are kept."""
+    links = [path for path in folder.rglob("*") if path.is_symlink() and not path.is_dir()]
+    for link in links:
+        with link.open("rb") as original, files.writing(link, durable=False) as copy:
+            shutil.copyfileobj(original, copy)
+    if links:
+        say(f"replaced {len(links):,} links by copies: {folder}")
+
+
+def _link(path: str, target: Path) -> None:
+    try:
+        target.symlink_to(os.path.realpath(path))
+    except (OSError, NotImplementedError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(f"--export cannot make links there ({reason}): give the same command with --export-as copy") from error
+
+
+def _lay_out(folder: Path, rows: list[tuple[str, str]], copy: bool) -> int:
+    """Returns the number of classes."""
+    folder_names: set[str] = set()
+    names = {}  # of the classes, by their folders', which cannot hold every character
+    classes: dict[str, tuple[Path, set[str]]] = {}  # each class's folder, and the names taken in it
+    for path, name in rows:
+        key = clean(name).casefold()
+        if key not in classes:
+            classes[key] = folder / _free_name(name, "", folder_names), set()
+            classes[key][0].mkdir(parents=True)
+            names[classes[key][0].name] = name
+        class_folder, taken = classes[key]
+        target = class_folder / _free_name(Path(path).stem, Path(path).suffix, taken)
+        if copy:
+            shutil.copy2(path, target)
+        else:
+            _link(path, target)
+    files.write_json(folder / NAMES, names)
+    return len(classes)
+
+
+def _outliers(predictions: Path, class_names: Sequence[str]) -> set[str]:
+    """The paths of the outliers whose name has not been corrected by hand."""
+    header, *rows = ([files.unescape(cell) for cell in cells] for _, cells in read_table(predictions, errors="surrogateescape"))
+    guesses = {(str(number), clean(name)) for number, name in enumerate(class_names)}
+    records = (dict(zip(header, cells, strict=False)) for cells in rows)
+    flagged = (record for record in records if record.get("outlier", "").lower() == "true")
+    return {record["path"] for record in flagged if (record.get("cluster"), clean(record.get("name", ""))) in guesses}
+
+
+def export(folder: Path, split: Split, predictions: Path, class_names: Sequence[str], copy: bool, junk: Iterable[str]) -> None:
+    """A folder for each class, with the labelled photos too, so that it can be corrected and given as --labelled.
+
+    Each photo is there once, by its label if it has one. A dataset keeps its duplicates.
+    """
+    names = read_labels(predictions)
+    marks = [content_hash(str(predictions)), digest(sorted(names.items()))]  # the second outlasts saving from a spreadsheet
+    if (folder / MARKER).exists():  # it may hold corrections by now
+        if not set((folder / MARKER).read_text().split()) & set(marks):
+            raise DataError(f"--export {folder} holds an export of other predictions: give a new folder")
+        if copy:
+            _links_to_copies(folder)
+        return
+
+    if absent := [path for path in names if not os.path.exists(path)]:
+        raise DataError(f"{predictions} names {absent[0]}, which does not exist: correct the row, or delete it")
+    rows = [(path, split.old_classes[label]) for path, label in zip(split.paths, split.labels, strict=True) if label >= 0]
+    unnamed = int((split.labels < 0).sum()) - len(names)
+    if unnamed > 0:
+        say(f"{unnamed:,} photos have no name in {predictions}, and are left out of the export")
+    rows += [(path, JUNK) for path in junk]
+    outliers = _outliers(predictions, class_names)
+    rows += [(path, OUTLIERS if path in outliers else name) for path, name in names.items()]
+    if split.truth is None:
+        hashes = in_threads(content_hash, [path for path, _ in rows], "reading images")
+        first: dict[str, tuple[str, str]] = {}
+        rows = [row for content, row in zip(hashes, rows, strict=True) if first.setdefault(content, row) is row]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+        draft = Path(scratch) / "draft"
+        count = _lay_out(draft, rows, copy)
+        (draft / MARKER).write_text("\n".join(marks))
+        draft.replace(folder)
+    say(f"{len(rows):,} photos in {count} class folders: {folder}")

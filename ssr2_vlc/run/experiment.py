@@ -1,0 +1,222 @@
+"""A run's life: its data and folder, resuming, recording, and finishing.
+
+The hidden labels stop here. A method reads `Images`, which have none, and only scoring.py scores against them.
+"""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ssr2_vlc import storage, system, training
+from ssr2_vlc.encoders.tower import Tower
+from ssr2_vlc.features.cache import CachedImages
+from ssr2_vlc.features.retrieval import RetrievedText
+from ssr2_vlc.features.towers import Features
+from ssr2_vlc.features.views import Modal, Views
+from ssr2_vlc.inputs import datasets, tables
+from ssr2_vlc.inputs.given import Given
+from ssr2_vlc.parsing import S
+from ssr2_vlc.review.rounds import Round, is_a_round
+from ssr2_vlc.run import clustering, scoring, writing
+from ssr2_vlc.run.folder import Folder
+from ssr2_vlc.run.init_from import FirstStage
+from ssr2_vlc.run.outcome import Outcome
+from ssr2_vlc.settings import option
+from ssr2_vlc.system import UserError, say
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class Run(Generic[S]):
+    """What a method works with.
+
+    settings: those of the command, but for defaults that have changed since a stored run began.
+    images: the pool, the validation set and the scored set. k: the given K, or None. finished: there is nothing left to do.
+    log: takes each step's loss terms.
+    """
+
+    def __init__(self, settings: S, validates: bool, cleanup: contextlib.ExitStack) -> None:
+        self.round = Round(settings, validates) if is_a_round(settings) else None
+        self._given = self.round.given if self.round else Given(settings, datasets.load(settings), validates)
+        self.known_classes = self._given.splits.pool.old_classes
+        self.k = self._given.k
+
+        self.folder = Folder(self.round.in_free_folder(settings) if self.round else settings)
+        cleanup.callback(self.folder.lock.release)
+        self.folder.open(self._given)
+        self.settings = self.folder.settings
+        self.finished = self.folder.finished and not (self.round and self.round.renames())
+        if self.finished:
+            say(f"{self.folder.path} is finished")
+            return
+
+        self.images = self.round.begin() if self.round else self._given.images
+        self.pool = self.images.pool
+        self.features = Features(self.settings)
+        self.features.precision = self.folder.stored.get("precision", self.features.precision)  # auto may choose another here
+        self.has_curves = settings.curves and bool(settings.dataset)
+        self.inherited: dict[str, list[int]] = {}  # the classes that each classifier has from --init-from
+        self._first_stage = FirstStage(Path(settings.init_from), self.known_classes) if settings.init_from else None
+        self._announce()
+
+        self._board: Any = None  # TensorBoard's writer
+        self._live_scores = contextlib.ExitStack()
+        if settings.tensorboard and system.rank() == 0:
+            self._start_tensorboard(cleanup)
+        self._losses = training.LossLog(self.settings, self._board)
+        self.log = self._losses.add
+
+    def _announce(self) -> None:
+        settings, features, labels = self.settings, self.features, self.pool.labels
+        on_cpu = features.device.type == "cpu"
+        why = f" ({system.why_no_gpu()})" if on_cpu and settings.device == "auto" else ""
+        counts = f"{(labels >= 0).sum():,} labelled and {(labels < 0).sum():,} unlabelled images"
+        say(f"{counts}, on {features.device} in {features.precision}{why}")
+        if without := [name for label, name in enumerate(self.known_classes) if label not in labels]:
+            count = f"{len(without)} old classes have no labelled image, such as {without[0]}"
+            system.warn(f"{count}: they are scored as Old, but are discovered like new ones, and their names are arbitrary")
+        if on_cpu and settings.preset == "paper" and settings.epochs and not {"views", "image_encoder"} & set(settings.changes()):
+            training.forecast_on_cpu(settings, len(labels), torch.bfloat16 if features.precision == "bf16" else torch.float32)
+
+    def _start_tensorboard(self, cleanup: contextlib.ExitStack) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._board = cleanup.enter_context(SummaryWriter(str(self.folder.path / "tensorboard"), flush_secs=5))
+        cleanup.enter_context(self._live_scores)
+        self._live_scores.enter_context(scoring.live_scores(self.folder.path, self._board, self._given.splits.pool))
+        say(f"live curves: tensorboard --logdir {self.folder.path.parent}")
+
+    # Before training
+
+    def class_names(self, old_too: bool = False) -> list[str]:
+        """For an ablation that takes them out of the text: the one thing that can be read of the new classes."""
+        pool = self._given.splits.pool
+        return datasets.in_words(self.settings.dataset, [*pool.new_classes, *(pool.old_classes if old_too else ())])
+
+    def views(self, tower: Tower, text: RetrievedText | None = None, all_tokens: bool = False) -> Views:
+        """Run the frozen trunk over the images, or find that in the cache. all_tokens: a step computes all of its last block."""
+        self._views = Views(self.features, self.images, tower, text, all_tokens)
+        return self._views
+
+    def estimate_k(self, z: Tensor) -> int:
+        """From the pool's unit embeddings (N, d)."""
+        return clustering.estimate_k(self.settings, z, self.pool, len(self.known_classes))
+
+    def number_of_classes(self) -> int:
+        """The given K, or that of the classifiers in the checkpoint, or else the estimate from the frozen image embeddings."""
+        if self.k:
+            return self.k
+        stored = self.folder.read_checkpoint()
+        if stored and "model.classifiers.image.gain" in stored[0]:
+            return len(stored[0]["model.classifiers.image.gain"])
+        return self.estimate_k(self._views.frozen.pool["image"])
+
+    def initialise(self, model: M) -> M:
+        """The model on the run's device, with the layers and the classes of the --init-from run, if there is one."""
+        model.to(self.features.device)
+        if self._first_stage:
+            self._first_stage.load_into(model, self.settings, self.features.weights, self.features.precision)
+        if self._first_stage and (classifiers := getattr(model, "classifiers", None)):
+            z = self._views.embed_pool(model.tails)["image"]
+            self.inherited = self._first_stage.load_classes(classifiers, z, self.pool.labels)
+        return model
+
+    def adjust(self, values: Mapping[str, Any]) -> None:
+        """Change the settings as a recipe asks. The changes are told, and recorded in config.json."""
+        changed = {name: value for name, value in values.items() if value != getattr(self.settings, name)}
+        for name, value in changed.items():
+            say(f"the recipe changes {option(name)} from {getattr(self.settings, name):g} to {value:.3g}")
+        self.folder.config["in_effect"] = changed
+        self.settings = replace(self.settings, **changed)
+
+    def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> int:
+        """Load the checkpoint if there is one, and return the number of epochs done. Checkpoints then hold these two."""
+        self._model, self._optimizer = model, optimizer
+        self.folder.claim(self.features.weights, self.features.precision)
+        done = self.folder.resume(model, optimizer)
+        if done:
+            say(f"going on after epoch {done}")
+        return done
+
+    # An epoch
+
+    def batches(
+        self, epoch: int, labels: Tensor | None = None, queries: CachedImages | None = None, **drawing: Any
+    ) -> Iterator[training.Batch]:
+        """labels: those that training may see, by default the pool's. drawing: the options of `training.draw_epoch`."""
+        labels = self.pool.labels if labels is None else labels
+        draws = training.draw_epoch(self.settings, labels, epoch, **drawing)
+        self._losses.start(epoch, len(draws))
+        return training.batches(draws, labels, self._views.images.pool, self._views.prompts.pool, queries)
+
+    def record(self, epochs: int, **figures: float) -> None:
+        """A line of the log, with the means of the epoch's loss terms."""
+        if self._losses.history:
+            figures = self._losses.means(self._model) | figures
+        self.folder.log.append({"epoch": epochs, **figures})
+        training.draw_curves(self._board, "epoch", figures, epochs)
+        say("  ".join(f"{name} {value:.4g}" for name, value in self.folder.log[-1].items()))
+
+    def record_curves(self, epochs: int, z: Modal, clusters: Tensor) -> None:
+        """If the run `has_curves`: the pool's unit embeddings and clusters after this many epochs."""
+        if system.rank() == 0:
+            scoring.save_for_curves(self.folder.path, epochs, z, clusters, self.pool.labels, self.features.device)
+
+    def checkpoint(self, epochs: int) -> None:
+        """After this many epochs. The last of them is recorded, unless the method has done that."""
+        if not self.folder.log or self.folder.log[-1]["epoch"] < epochs:
+            self.record(epochs)
+        self.folder.checkpoint(epochs, self._model, self._optimizer)
+
+    # The end
+
+    def draft(self, outcome: Outcome) -> None:
+        """Write predictions.csv before the new classes have names."""
+        if not self.folder.finished:
+            writing.draft(self.folder.path, self._given, outcome, self.round)
+
+    def finish(self, outcome: Outcome) -> None:
+        """Store what the run predicts with, score the outcome beside the baseline, and write the run's files."""
+        if predictor := outcome.predictor:
+            described = predictor.described(self._model, self._views)
+            self.folder.checkpoint(self.settings.epochs, self._model, self._optimizer, predictor.tensors, predictor=described)
+        if outcome.frozen.pool:
+            baselines = clustering.frozen_clusters(outcome.frozen, self.pool.labels, outcome.k, self.settings.seed)
+            outcome = outcome._replace(untrained=baselines | dict(outcome.untrained))
+        self._live_scores.close()
+        system.on_first(lambda: writing.finish(self.folder, self._given, outcome, self.round))
+
+    def _conclude(self) -> None:
+        result = storage.read_json(self.folder.path / "results.json")
+        print(writing.summary(self.folder.path, result))
+        if self.round:
+            self.round.export(result["names"])
+        if self.folder.finished:
+            self.folder.check_finished()
+
+
+@contextlib.contextmanager
+def start(settings: S, validates: bool = False) -> Iterator[Run[S]]:
+    """Inside it, a user's errors end the program with one line. At its end, the result is printed and exported.
+
+    validates: the method wants the test split as its validation set.
+    """
+    system.reuse_freed_memory()
+    with system.one_line_errors(), contextlib.ExitStack() as cleanup:
+        if settings.tensorboard and not importlib.util.find_spec("tensorboard"):
+            raise UserError("--tensorboard needs a package: pip install tensorboard")
+        if settings.vocabulary:
+            tables.read_list(Path(settings.vocabulary))  # a fault in it is told before the work
+        system.join_processes(system.choose_device(settings.device))
+        run = Run(settings, validates, cleanup)
+        torch.manual_seed(settings.seed)
+        yield run
+        if system.rank() == 0:
+            run._conclude()
+    system.leave_processes()

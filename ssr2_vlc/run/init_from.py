@@ -1,0 +1,117 @@
+"""--init-from: the layers and the classes that a run takes from a finished one."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor, nn
+
+from ssr2_vlc.models import Classifier, ImagePrototype
+from ssr2_vlc.settings import Common, option, recorded
+from ssr2_vlc.storage import cluster_names, read_finished, section
+from ssr2_vlc.system import UserError, say
+
+
+class FirstStage:
+    """The finished run of --init-from. `old_classes` are those of the run that starts from it."""
+
+    def __init__(self, folder: Path, old_classes: Sequence[str]) -> None:
+        if not (folder / "results.json").exists():
+            raise UserError(f"--init-from {folder} is not a finished run: give the folder of a training command that has ended")
+        self.folder = folder
+        self.result, tensors, self.predictor = read_finished(folder)
+        self.settings = recorded(self.result["settings"])
+        self.known = cluster_names(self.result)[: self.result["n_old"]]
+        self.old_classes = list(old_classes)
+        self.tensors = section(tensors, "model.best") or section(tensors, "model")
+
+    def _check_towers(self, settings: Common, weights: Mapping[str, str], precision: str) -> None:
+        """A tail fits only the trunk that it was trained on. Fingerprints differ between precisions, and then names must do."""
+        if settings.train_blocks != self.settings.train_blocks:
+            raise UserError(f"--init-from {self.folder} trained other blocks: give --train-blocks {self.settings.train_blocks}")
+        for setting in ("image_encoder", "text_encoder"):
+            if setting not in weights or setting not in self.result["weights"]:
+                continue
+            theirs = getattr(self.settings, setting)
+            if precision == self.result["precision"]:
+                same = weights[setting] == self.result["weights"][setting]
+            else:
+                same = getattr(settings, setting) == theirs
+            if not same:
+                raise UserError(f"--init-from {self.folder} was trained on other weights: give {option(setting)} {theirs}")
+
+    def _fits(self, name: str, layer: nn.Module) -> bool:
+        if (
+            isinstance(layer, ImagePrototype)
+            and (head := self.predictor.get("head"))
+            and head[1].get("residual") != layer.residual
+        ):
+            return False
+        theirs = {key: tensor.shape for key, tensor in section(self.tensors, name).items()}
+        return theirs == {key: tensor.shape for key, tensor in layer.state_dict().items()}
+
+    def load_into(self, model: nn.Module, settings: Common, weights: Mapping[str, str], precision: str) -> None:
+        """Load each layer that fits, whole. The others keep their usual start."""
+        self._check_towers(settings, weights, precision)
+        layers: dict[str, nn.Module] = {}
+        for name, child in model.named_children():
+            if name == "classifiers":  # see `load_classes`
+                continue
+            if isinstance(child, nn.ModuleDict):
+                layers |= {f"{name}.{modality}": layer for modality, layer in child.items()}
+            elif child.state_dict():
+                layers[name] = child
+
+        taken = [name for name, layer in layers.items() if self._fits(name, layer)]
+        for name in taken:
+            layers[name].load_state_dict(section(self.tensors, name))
+        say(f"from {self.folder}: {', '.join(taken)}")
+        if others := [name for name in layers if name not in taken]:
+            say(f"starting afresh, since that run has none that fit: {', '.join(others)}")
+
+    def _places(self, guesses: Tensor, labels: Tensor, k_before: int, k: int) -> dict[int, int]:
+        """The class of this run that continues each of that run's. guesses (N,): that run's classes for this run's pool.
+
+        A known class goes by its name. A class that has got labels since continues the one that held most of those images.
+        The others are new classes here, under their own numbers where those are free.
+        """
+        n_old = len(self.old_classes)
+        places = {before: self.old_classes.index(name) for before, name in enumerate(self.known) if name in self.old_classes}
+        free = [before for before in range(k_before) if before not in places]
+        named_since = sorted(set(range(n_old)) - set(places.values()))
+        known = labels >= 0
+        counts = torch.bincount(labels[known] * k_before + guesses[known], minlength=n_old * k_before).view(n_old, k_before)
+        shares = (counts / counts.sum(1, keepdim=True).clamp(min=1))[named_since][:, free].numpy()
+        matches = zip(*linear_sum_assignment(shares, maximize=True), strict=True)
+        for row, column in sorted(matches, key=lambda match: -shares[match]):
+            lacks_room = k_before - len(places) > k - n_old
+            if shares[row, column] > 0.5 or lacks_room:
+                places[free[column]] = named_since[row]
+
+        places |= {before: before for before in free if before not in places and before >= n_old}
+        spare = sorted(set(range(n_old, k)) - set(places.values()))
+        return places | dict(zip([before for before in free if before not in places], spare, strict=False))
+
+    @torch.no_grad()
+    def load_classes(self, classifiers: Mapping[str, Classifier], z: Tensor, labels: Tensor) -> dict[str, list[int]]:
+        """Put each of that run's classes into these classifiers, if K has not fallen and the two runs share a known class.
+
+        Returns the classes that each modality got.
+        """
+        stored = {modality: section(self.tensors, f"classifiers.{modality}") for modality in classifiers}
+        k, k_before = len(classifiers["image"].gain), len(stored["image"].get("gain", ()))
+        if not (0 < k_before <= k and set(self.known) & set(self.old_classes)):
+            say(f"the classifiers start afresh: {self.folder} has none, or more classes, or no known class of this run")
+            return {}
+
+        before = Classifier(z.shape[1], k_before)
+        before.load_state_dict(stored["image"])
+        guesses = torch.cat([logits.argmax(1) for logits in before.in_blocks(z)])
+        places = self._places(guesses, labels, k_before, k)
+        taken = [modality for modality in classifiers if stored[modality]]
+        for modality in taken:
+            for name, parameter in classifiers[modality].named_parameters():
+                parameter[list(places.values())] = stored[modality][name][list(places)].to(parameter.device)
+        say(f"from {self.folder}: its {k_before} classes, beside {k - k_before} that start afresh")
+        return dict.fromkeys(taken, sorted(places.values()))

@@ -1,0 +1,118 @@
+"""Validation after each epoch, which gives K and the epoch that is kept, for a method that clusters its embedding."""
+
+import copy
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ssr2_vlc import system
+from ssr2_vlc.cluster import estimate_k, known_first
+from ssr2_vlc.features.views import Views
+from ssr2_vlc.run import clustering, endings
+from ssr2_vlc.run.experiment import Run
+from ssr2_vlc.run.outcome import Outcome
+from ssr2_vlc.run.predictor import Predictor
+
+Record = dict[str, Any]  # a line of the log
+
+
+def hold_out(labels: Tensor, seed: int) -> Tensor:
+    """A mask of a fifth of each class's labelled images, rounded so that a class of one or two keeps them all."""
+    held = torch.zeros_like(labels, dtype=torch.bool)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+    shuffled = labels[order]
+    for label in range(int(labels.max()) + 1):
+        rows = order[shuffled == label]
+        held[rows[: round(len(rows) / 5)]] = True
+    return held
+
+
+def validate(v: Tensor, labels: Tensor, held: Tensor | None, n_old: int, seed: int, rule: str) -> dict[str, float]:
+    """K, and the accuracy that ranks this epoch: of all labelled images, or of the `held` ones if training saw the others."""
+    k, accuracy, clusters = estimate_k(v, labels, n_old, seed=seed, rule=rule)
+    in_tree = clusters >= 0
+    n = max(1, int(((labels >= 0) & in_tree).sum()))
+    if held is not None and (held & in_tree).any():
+        held = held & in_tree
+        n = int(held.sum())
+        matched = known_first(clusters, labels.masked_fill(~in_tree, -1), k)
+        accuracy = 100 * float((matched[labels[held]] == clusters[held]).float().mean())
+    return {"k": k, "validation": accuracy, "standard_error": math.sqrt(accuracy * (100 - accuracy) / n)}
+
+
+def most_accurate(log: list[Record]) -> Record:
+    """The first of the epochs that validate best. Epoch 0, the frozen embedding, has a head start of one standard error."""
+    return max(log, key=lambda record: record["validation"] + record["standard_error"] * (record["epoch"] == 0))
+
+
+def agreed_k(log: list[Record], chosen: Record) -> int:
+    """The median K of the epochs that validate within one standard error of the chosen one: trees differ by chance."""
+    least = chosen["validation"] - chosen["standard_error"]
+    return statistics.median_high(record["k"] for record in log if record["validation"] >= least)
+
+
+class Selection:
+    """Keeps a copy of the `best` epoch's model beside the one in training. The run must have been started with `validates`.
+
+    model: has `tails`, and `embed` from trunk tokens to the unit rows that are clustered.
+    choose: picks an epoch from the log, given whether labels are held out.
+    labels: those that training may see. Where there is no test split, some are held out to validate it.
+    """
+
+    def __init__(self, run: Run[Any], model: Any, views: Views, choose: Callable[[list[Record], bool], Record]) -> None:
+        self.run = run
+        self.views = views
+        self.choose = choose
+        self.model = model
+        self.best = copy.deepcopy(model)
+        self.held: Tensor | None = None
+        self.labels = run.pool.labels
+        if run.settings.epochs and views.images.validation is views.images.pool:
+            self.held = hold_out(self.labels, run.settings.seed)
+            self.labels = self.labels.masked_fill(self.held, -1)
+
+    def _validate(self, v: Tensor, rule: str) -> dict[str, float]:
+        run = self.run
+        labels, n_old = run.images.validation.labels, len(run.known_classes)
+        return system.on_first(lambda: validate(v, labels, self.held, n_old, run.settings.seed, rule))
+
+    def _record(self, epochs: int) -> None:
+        v = self.views.images.validation.embed(self.model.embed)
+        self.run.record(epochs, **self._validate(v, self.run.settings.k_rule))
+
+    def _chosen(self) -> Record:
+        return self.choose(self.run.folder.log, self.held is not None)
+
+    def resume(self, optimizer: torch.optim.Optimizer | None = None) -> int:
+        """In place of the run's. In the adaptive recipe, the frozen embedding competes as epoch 0."""
+        run = self.run
+        done = run.resume(nn.ModuleDict({"now": self.model, "best": self.best}), optimizer)
+        if not run.folder.log and (clustering.is_adaptive(run.settings) or not run.settings.epochs):
+            self._record(0)
+        return done
+
+    def validate(self, epochs: int) -> None:
+        """Record K and the accuracy, from one Ward tree of the validation set, and keep the model if its epoch is chosen."""
+        self._record(epochs)
+        latest = self.run.folder.log[-1]
+        if self._chosen() is latest:
+            self.best.load_state_dict(self.model.state_dict())
+        endings.record_curves(self.run, epochs, self.views, self.model.embed, latest["k"])
+
+    def outcome(self, find: endings.Find, head: nn.Module | None = None) -> Outcome:
+        """The best epoch's embedding, clustered. head: that epoch's layer after the tail, if `embed` has one."""
+        run, rule, chosen = self.run, self.run.settings.k_rule, self._chosen()
+        v = self.views.through(self.best.embed)
+        of_trees = chosen["k"] if rule == "accuracy" else agreed_k(run.folder.log, chosen)
+        estimate = of_trees
+        if clustering.is_adaptive(run.settings) and rule != "accuracy":
+            estimate = run.estimate_k(v.pool)
+        outcome = endings.by_clustering(run, self.views, v, find, Predictor(self.best.tails, head), estimate)
+
+        other_rule = "accuracy" if rule == "silhouette" else "silhouette"
+        k_by_rule = {rule: of_trees, other_rule: self._validate(v.validation, other_rule)["k"]}
+        return outcome._replace(summary={**outcome.summary, "best_epoch": chosen["epoch"], "k_by_rule": k_by_rule})
