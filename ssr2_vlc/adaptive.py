@@ -165,12 +165,18 @@ class Teacher(Voting):
             {"entropy_weight": settings.entropy_weight * self.uses["balance"], "encoder_lr": settings.encoder_lr * slowing}
         )
 
+    def fusion(self, z: Modal) -> Fusion:
+        fusion = super().fusion(z)
+        if self.model.tails["image"].offset.any():  # the whitening has centred the images already
+            fusion.means["image"].zero_()
+        return fusion
+
     def pseudo_labels(self, epoch: int) -> Modal:
         """The clusters (N,), brought up to date on both modalities' embeddings, for both of them."""
         z = self.views.embed_pool(self.model.tails)
 
         def update() -> Tensor:
-            rows = Fusion.of(z, self.trust)(z)
+            rows = self.fusion(z)(z)
             if self.uses["smooth"]:
                 rows = smooth(rows, self.k)
             return soft_kmeans(rows, self.run.pool.labels, self.model.teacher.cpu(), self.k, self.uses["balance"])
@@ -183,7 +189,7 @@ class Teacher(Voting):
         """By a last clustering, in place of the vote."""
         run, voted = self.run, super().outcome()
         z = voted.embeddings
-        fusion = Fusion.of(z.pool, self.trust)
+        fusion = self.fusion(z.pool)
         fit = discover(run.settings, fusion(z.pool), run.pool, self.k)
         fit = fit.numbered_as(self.model.teacher.cpu(), run.pool.labels)  # so that the classifiers' numbers are the same
         assert voted.predictor

@@ -36,10 +36,14 @@ class Voting:
     def vote(self, z: Modal) -> Answers:
         return Answers.plain(*vote(self.model.classifiers, z, self.trust, self.temperature))
 
+    def fusion(self, z: Modal) -> Fusion:
+        """For the pool's embeddings."""
+        return Fusion.of(z, self.trust)
+
     def first_clustering(self) -> tuple[Modal, Fit]:
         """The pool's embeddings as they are now, and discover.py's clustering of them side by side. It is scored as "start"."""
         run, z = self.run, self.views.embed(self.model.tails)
-        fusion = Fusion.of(z.pool, self.trust)
+        fusion = self.fusion(z.pool)
         fit = clustering.discover(run.settings, fusion(z.pool), run.pool, self.k)
         if run.inherited:
             fit = fit.numbered_as(self.vote({"image": z.pool["image"]}).clusters, run.pool.labels)
