@@ -97,6 +97,8 @@ case $experiment in
     vlc vlc
     for k in ${VALUES:-5 15 20 30}; do vlc "vlc-words$k" --num-words "$k"; done
     figure num-words sweep --by num_words --y all,old,new ;;
+  baselines) datasets=$six
+    for method in cms selex; do vlc $method --method $method; done ;;
   frozen) datasets=$six
     for method in kmeans sskmeans ward; do vlc $method --method $method; done ;;
   *) echo "error: give one of these experiments:" $(sed -n 's/^  \([a-z-]*\)) datasets=.*/\1/p' "$0") >&2; exit 2 ;;

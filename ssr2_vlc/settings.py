@@ -259,7 +259,7 @@ class Common:
 class WithRecipe(Common):
     """For a method that can take its K and its result from discover.py's clustering."""
 
-    recipe: str = flag("paper", "paper: the paper's own steps; adaptive: for weak text", ("paper", "adaptive"))
+    recipe: str = flag("paper", "paper: as docs/methods.md reads the paper; adaptive: ours, for weak text", ("paper", "adaptive"))
     whiten: str = flag("auto", "in our clustering, shrink the directions in which labelled classes vary", _SWITCH)
     smooth: str = flag("auto", "in our clustering, average each image with its neighbours", _SWITCH)
     balance: str = flag("auto", "in our clustering, favour clusters of equal size", _SWITCH)

@@ -115,3 +115,12 @@ def test_no_test_image_or_label_reaches_the_new_baselines(method, train, colours
     with_test, without = train("vlc", *flags), train("vlc", *flags, "--data-root", tmp_path / "only")
     assert with_test.same_weights(without) and with_test.results["all"] >= 95
     assert with_test.results["estimated_k"] == without.results["estimated_k"]
+
+
+def test_a_batch_with_no_label_gives_both_new_baselines_a_finite_gradient():
+    x, labels = GOLDEN["selex.x"].clone().requires_grad_(), torch.full((24,), -1)
+    z, same_cluster = F.normalize(x, dim=1), torch.zeros(1, 24, dtype=torch.long)
+    terms = selex.loss_terms(selex.Settings(), 0 * z, z, labels, same_cluster, torch.ones(1, 24))
+    terms |= {f"cms_{name}": term for name, term in cms.loss_terms(cms.Settings(), z, z.detach(), labels).items()}
+    assert terms["supervised"] == terms["cms_supervised"] == 0
+    assert torch.autograd.grad(sum(terms.values()), x)[0].isfinite().all()
