@@ -1,8 +1,8 @@
 """The flags that every method has, and the presets. A method adds its own in a subclass."""
 
-import inspect
 import math
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
 from pathlib import Path
@@ -196,7 +196,7 @@ class Common:
 
     def __init_subclass__(cls) -> None:
         # Under a profiler or a debugger, the class's module is not the script.
-        cls.file = Path(inspect.stack(0)[1].filename).resolve()
+        cls.file = Path(sys._getframe(1).f_code.co_filename).resolve()
 
     @classmethod
     def methods(cls) -> tuple[str, ...]:

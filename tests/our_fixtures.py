@@ -14,7 +14,7 @@ import transformers
 from helpers import LAYERS, Trainer, paint_classes, roughen, save_clip
 
 from ssr2_vlc import system
-from ssr2_vlc.baselines import gcd, selex
+from ssr2_vlc.baselines import cms, gcd, selex, simgcd
 from ssr2_vlc.encoders import loading
 from ssr2_vlc.models import ProjectionHead
 from ssr2_vlc.review import report
@@ -64,7 +64,8 @@ def quick_runs(weights):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gcd, "WIDTH", 512)
         patch.setattr(selex, "WIDTH", 512)
-        patch.setattr(ProjectionHead.__init__, "__defaults__", (256, 256, 0))
+        for baseline in (gcd, simgcd, cms, selex):
+            patch.setattr(baseline, "ProjectionHead", functools.partial(ProjectionHead, hidden=256))
         patch.setattr(report, "flatten", lambda z: (z[:, :2] + 1) / 2)
         patch.setattr(loading, "load_towers", load_once)
         patch.setattr(os, "fsync", lambda descriptor: None)

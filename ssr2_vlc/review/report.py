@@ -56,7 +56,7 @@ def compared(result: dict[str, Any]) -> dict[str, Any]:
         names = {"baseline": "frozen k-means, with text", "image_baseline": "frozen k-means, image"}
     if "start" in result:
         names = {"start": "its start, untrained"} | names
-    return {name: result[key] for key, name in names.items()}
+    return {name: result[key] for key, name in names.items() if key in result}
 
 
 def thumbnail(source: Source, whole: int = 0) -> str:

@@ -76,7 +76,7 @@ def test_every_example_runs(train, colours, tmp_path):
 def test_a_copy_anywhere_runs_under_its_own_name_and_its_run_predicts_without_it(original, train, tmp_path):
     file = shutil.copy(ROOT / original, tmp_path / "ours.py")
     with mock.patch.object(sys, "argv", ["", *train.flags("ssr2", out=tmp_path / "run")]):
-        runpy.run_path(file, run_name="__main__")
+        runpy.run_path(str(file), run_name="__main__")
     file.unlink()
     finished, run = Finished(tmp_path / "run"), ssr2_vlc.load(tmp_path / "run", cache_dir=train.cache)
     assert (run.settings.method, run.settings.eps) == ("ours", 0.5)
