@@ -14,7 +14,7 @@ from ssr2_vlc import system
 from ssr2_vlc.cluster import BLOCK, SAMPLE, TEMPERATURE, class_means, sample, smooth
 from ssr2_vlc.discovery.fusion import Fusion
 from ssr2_vlc.features.views import Modal, Views
-from ssr2_vlc.run.clustering import discover, ingredients
+from ssr2_vlc.run.clustering import ingredients
 from ssr2_vlc.run.endings import Voting
 from ssr2_vlc.run.experiment import Run
 from ssr2_vlc.run.outcome import Outcome
@@ -187,14 +187,11 @@ class Teacher(Voting):
 
     def outcome(self) -> Outcome:
         """By a last clustering, in place of the vote."""
-        run, voted = self.run, super().outcome()
-        z = voted.embeddings
-        fusion = self.fusion(z.pool)
-        fit = discover(run.settings, fusion(z.pool), run.pool, self.k)
-        fit = fit.numbered_as(self.model.teacher.cpu(), run.pool.labels)  # so that the classifiers' numbers are the same
+        voted = super().outcome()
+        fusion, fit, answers = self.cluster(voted.embeddings, numbered_as=self.model.teacher.cpu())  # like the classifiers
         assert voted.predictor
         return voted._replace(
-            answers=fit.model.sort(fusion(z.scored)) if run.settings.inductive else fit.answers,
+            answers=answers,
             predictor=voted.predictor._replace(tensors=fit.model.tensors() | prefixed("means", fusion.means)),
             is_discovered=True,
             summary={**voted.summary, **self.summary},

@@ -73,10 +73,11 @@ def _check_dropped(class_names: Sequence[str], removed: int) -> None:
         raise UserError(f"--drop-class-names finds no class's name in the text, not even {class_names[0]!r}: leave it out")
 
 
-def _vocabulary(retriever: Retriever, queries: Tensor, entries: list[str]) -> Vocabulary:
-    """Of --vocabulary if that is given, and otherwise of the run's own `entries`."""
-    if source := retriever.features.settings.vocabulary:
-        entries = retriever.shortlist(lexicon(retriever.features, source), queries, 4)
+def _vocabulary(retriever: Retriever, queries: Tensor, entries: list[str] | None = None) -> Vocabulary:
+    """Of --vocabulary if that is given, and otherwise of the run's own `entries`, or of WordNet's nouns if it has none."""
+    source = retriever.features.settings.vocabulary
+    if source or entries is None:
+        entries = retriever.shortlist(lexicon(retriever.features, source or "wordnet"), queries, 4)
     return Vocabulary(entries, retriever.keys(entries).cpu(), queries)
 
 
@@ -85,9 +86,7 @@ def candidate_names(features: Features, images: Images) -> Vocabulary | None:
     if not features.settings.retriever:
         return None
     retriever = Retriever(features)
-    queries = retriever.queries(images)
-    entries = retriever.shortlist(lexicon(features, features.settings.vocabulary or "wordnet"), queries, 4)
-    return Vocabulary(entries, retriever.keys(entries).cpu(), queries)
+    return _vocabulary(retriever, retriever.queries(images))
 
 
 def nearest_prompts(

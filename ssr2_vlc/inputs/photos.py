@@ -160,7 +160,7 @@ def _resolve(pairs: list[tuple[str, str]], loose: list[str], hashes: dict[str, s
 
 
 def _followed(paths: Sequence[str], hashes: Mapping[str, str], former: Mapping[str, str]) -> dict[str, str]:
-    """Where each of these photos is now. One that is no longer at its path is known by the content that was there `former`."""
+    """Where each of these photos is now. One that is no longer at its path is known by the content that it had in `former`."""
     by_content = {content: path for path, content in reversed(list(hashes.items()))}
     gone = [path for path in paths if path in former and hashes.get(path) != former[path]]
     return {path: path for path in paths} | {path: by_content[former[path]] for path in gone if former[path] in by_content}

@@ -1,1 +1,1 @@
-"""A run's life: starting or going on, recording, scoring and finishing; its folder; older runs; and loading one."""
+"""A run's life: starting or going on, recording, scoring and finishing; its folder; and loading one."""

@@ -40,14 +40,22 @@ class Voting:
         """For the pool's embeddings."""
         return Fusion.of(z, self.trust)
 
-    def first_clustering(self) -> tuple[Modal, Fit]:
-        """The pool's embeddings as they are now, and discover.py's clustering of them side by side. It is scored as "start"."""
-        run, z = self.run, self.views.embed(self.model.tails)
-        fusion = self.fusion(z.pool)
+    def cluster(self, z: Sets[Modal], numbered_as: Tensor | None) -> tuple[Fusion, Fit, Answers]:
+        """discover.py's clustering of the pool's modalities side by side, and its answers for the scored images.
+
+        numbered_as: the pool's clusters (N,) whose numbers the new classes take, if there are any.
+        """
+        run, fusion = self.run, self.fusion(z.pool)
         fit = clustering.discover(run.settings, fusion(z.pool), run.pool, self.k)
-        if run.inherited:
-            fit = fit.numbered_as(self.vote({"image": z.pool["image"]}).clusters, run.pool.labels)
-        answers = fit.model.sort(fusion(z.scored)) if run.settings.inductive else fit.answers
+        if numbered_as is not None:
+            fit = fit.numbered_as(numbered_as, run.pool.labels)
+        return fusion, fit, fit.model.sort(fusion(z.scored)) if run.settings.inductive else fit.answers
+
+    def first_clustering(self) -> tuple[Modal, Fit]:
+        """The pool's embeddings as they are now, and their clustering, whose score is the run's `start`."""
+        z = self.views.embed(self.model.tails)
+        inherited = self.vote({"image": z.pool["image"]}).clusters if self.run.inherited else None
+        _, fit, answers = self.cluster(z, inherited)
         self.untrained["start"] = answers.clusters
         return z.pool, fit
 
@@ -62,8 +70,9 @@ class Voting:
 
     def outcome(self) -> Outcome:
         """The last epoch's."""
-        self.record_curves(self.run.settings.epochs)
         views, z = self.views, self.views.embed(self.model.tails)
+        if self.run.has_curves:
+            self.run.record_curves(self.run.settings.epochs, z.pool, self.vote(z.pool).clusters)
         predictor = Predictor(self.model.tails, None, self.model.classifiers, self.trust, self.temperature)
         summary: dict[str, Any] = {"trust": self.trust}
         if views.text:

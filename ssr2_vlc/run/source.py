@@ -51,6 +51,8 @@ def code_hash(method: Path) -> str:
 
     Comments, docstrings and layout do not count.
     """
-    files = {method} | _library() | _loaded_from(method.parent) | _loaded_from(ROOT)
+    files = {method} | _library()
+    for folder in {method.parent, ROOT}:
+        files |= _loaded_from(folder)
     sources = {_essence(file) for file in files} - {""}
     return hashlib.sha256(repr(sorted(sources)).encode()).hexdigest()[:8]
