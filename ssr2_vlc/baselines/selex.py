@@ -53,7 +53,12 @@ class Model(nn.Module):
     def __init__(self, tail: Tail) -> None:
         super().__init__()
         self.tails = nn.ModuleDict({"image": tail})
-        self.head = nn.Sequential(ProjectionHead(tail.dim), Classifier(256, WIDTH, train_gain=False))
+        self.head = nn.ModuleList([ProjectionHead(tail.dim), Classifier(256, WIDTH, train_gain=False)])
+
+    def forward(self, h: Tensor, levels: int) -> tuple[Tensor, Tensor]:
+        """The backbone's output (2B, d) -> the arguments of `distances`."""
+        mlp, last = self.head
+        return mlp(h).float(), grams(last.get_parameter("weight"), levels)
 
     def embed(self, tokens: Tensor) -> Tensor:
         """What is clustered: the backbone's unit embedding (n, d), without the head."""
@@ -73,10 +78,10 @@ def first_centres(x: Tensor, labels: Tensor, k: int, generator: torch.Generator)
     centres, sizes = cluster.class_means(x, labels, k)
     loose = x[labels < 0] if (labels < 0).any() else x
     nearest = centres[sizes > 0][cluster.assign(loose, centres[sizes > 0])]
-    distances = (loose - nearest).square().sum(1)
+    squares = (loose - nearest).square().sum(1)
     for new in (sizes == 0).nonzero()[:, 0]:
-        centres[new] = loose[torch.multinomial(distances + 1e-12, 1, generator=generator)[0]]
-        distances = distances.minimum((loose - centres[new]).square().sum(1))
+        centres[new] = loose[torch.multinomial(squares + 1e-12, 1, generator=generator)[0]]
+        squares = squares.minimum((loose - centres[new]).square().sum(1))
     return centres
 
 
@@ -139,39 +144,60 @@ def radii(levels: Sequence[Level]) -> Tensor:
 # The loss
 
 
-def log_neighbourliness(z: Tensor, temperature: float = 1.0) -> Tensor:
+def grams(w: Tensor, levels: int) -> Tensor:
+    """WᵀW of the first D, D/2, … D/2^levels rows of the head's last layer w (D, e), made unit rows. -> (1 + levels, e, e)"""
+    unit_rows = w * w.square().sum(1, keepdim=True).rsqrt()
+    ends = torch.tensor([0, *(len(w) // 2**level for level in range(levels, -1, -1))])
+    parts = [(part.T @ part).to(w.dtype) for part in unit_rows.split(ends.diff().tolist())]
+    return torch.stack(parts).cumsum(0).flip(0)
+
+
+def distances(u: Tensor, gram: Tensor) -> Tensor:
+    """‖zᵢ - zⱼ‖ (1 + levels, 2B, 2B) over each of those shares of the coordinates, where z is u·Wᵀ over its length.
+
+    u: the last layer's input (2B, e). z would be D wide, and its distances need only the `grams`.
+    """
+    u = u * ((u @ gram[0]) * u).sum(1, keepdim=True).rsqrt()
+    inner = u @ gram @ u.T
+    squares = inner.diagonal(dim1=1, dim2=2)
+    return (squares[:, :, None] + squares[:, None] - 2 * inner).clamp(min=1e-12).sqrt()
+
+
+def log_neighbourliness(distance: Tensor, temperature: float = 1.0) -> Tensor:
     """log pᵢⱼ (n, n), with p the softmax over j ≠ i of -‖zᵢ - zⱼ‖/τ. The diagonal is 0."""
-    itself = torch.eye(len(z), dtype=torch.bool, device=z.device)
-    return (-torch.cdist(z, z) / temperature).masked_fill(itself, -math.inf).log_softmax(1).masked_fill(itself, 0)
+    itself = torch.eye(len(distance), dtype=torch.bool, device=distance.device)
+    return (-distance / temperature).masked_fill(itself, -math.inf).log_softmax(1).masked_fill(itself, 0)
 
 
-def supervised_loss(z: Tensor, labels: Tensor) -> Tensor:
-    """GCD's Lₛ on rows z (n, d) with labels (n,), with minus the distance for the inner product. 0 for no rows."""
-    same = (labels[:, None] == labels).to(z.dtype)
-    per_row = -(log_neighbourliness(z, 0.07) * same).sum(1) / (same.sum(1) - 1).clamp(min=1)
-    return per_row.sum() / max(1, len(z))
+def supervised_loss(distance: Tensor, labels: Tensor) -> Tensor:
+    """GCD's Lₛ on n rows with labels (n,), with minus their distance (n, n) for the inner product. 0 for no rows."""
+    same = (labels[:, None] == labels).to(distance.dtype)
+    per_row = -(log_neighbourliness(distance, 0.07) * same).sum(1) / (same.sum(1) - 1).clamp(min=1)
+    return per_row.sum() / max(1, len(labels))
 
 
 @torch.no_grad()
 def smoothing_weights(h: Tensor, radius: Tensor) -> Tensor:
     """wᵢⱼ = aᵢⱼ/Σₘ aⱼₘ, with aᵢⱼ = Σₗ 2⁻ˡ·[‖hᵢ - hⱼ‖ > ρˡⱼ]. h: the backbone's output (2B, d). radius: ρ (levels, 2B)."""
-    distances = torch.cdist(h, h).fill_diagonal_(0)
-    apart = torch.stack([(distances > of_level).to(h.dtype) / 2**level for level, of_level in enumerate(radius)]).sum(0)
+    distance = torch.cdist(h, h).fill_diagonal_(0)
+    apart = torch.stack([(distance > of_level).to(h.dtype) / 2**level for level, of_level in enumerate(radius)]).sum(0)
     return apart / apart.sum(1).where(apart.any(1), math.inf)
 
 
-def loss_terms(s: Settings, h: Tensor, z: Tensor, labels: Tensor, pseudo_labels: Tensor, radius: Tensor) -> dict[str, Tensor]:
-    """z: the head's unit rows (2B, D). labels: (2B,). pseudo_labels, radius: (levels, 2B). Those three may be on the CPU."""
-    other_view = torch.eye(len(z), dtype=z.dtype, device=z.device).roll(len(z) // 2, 0)
-    targets = (1 - s.smoothing) * other_view + s.smoothing * smoothing_weights(h, system.put(radius, z.device))
-    unsupervised = -(targets * log_neighbourliness(z)).sum(1).mean()
+def loss_terms(
+    s: Settings, h: Tensor, distance: Tensor, labels: Tensor, pseudo_labels: Tensor, radius: Tensor
+) -> dict[str, Tensor]:
+    """distance: as `distances` gives. labels: (2B,). pseudo_labels, radius: (levels, 2B). Those three may be on the CPU."""
+    other_view = torch.eye(len(h), dtype=h.dtype, device=h.device).roll(len(h) // 2, 0)
+    targets = (1 - s.smoothing) * other_view + s.smoothing * smoothing_weights(h, system.put(radius, h.device))
+    unsupervised = -(targets * log_neighbourliness(distance[0])).sum(1).mean()
 
-    known = system.put((labels >= 0).nonzero()[:, 0], z.device)
-    supervised = supervised_loss(z.index_select(0, known), system.put(labels[labels >= 0], z.device))
+    known = system.put((labels >= 0).nonzero()[:, 0], h.device)
+    among_known = distance[0].index_select(0, known).index_select(1, known)
+    supervised = supervised_loss(among_known, system.put(labels[labels >= 0], h.device))
     by_level = []
-    for level, clusters in enumerate(system.put(pseudo_labels, z.device)):
-        share = 2 ** (level + 1)  # a coarser level gets fewer of the coordinates, and weighs less
-        by_level.append(supervised_loss(z[:, : z.shape[1] // share], clusters) / share)
+    for level, clusters in enumerate(system.put(pseudo_labels, h.device), start=1):
+        by_level.append(supervised_loss(distance[level], clusters) / 2**level)  # fewer coordinates, and less weight
     return {
         "unsupervised": (1 - s.supervised_weight) * unsupervised,
         "supervised": s.supervised_weight / 2 * supervised,
@@ -205,9 +231,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             for batch in run.batches(epoch, unlabelled_weight=float((labels < 0).float().mean())):
                 with run.features.autocast():
                     h = training.gather(views.tower.tail(batch.tokens).float(), len(batch.images))
-                    projected = model.head(h)
-                z = F.normalize(projected.float(), dim=1)
-                terms = loss_terms(s, h, z, batch.labels, pseudo_labels[:, batch.images], radius[:, batch.images])
+                    u, gram = model(h, len(levels))
+                terms = loss_terms(s, h, distances(u, gram), batch.labels, pseudo_labels[:, batch.images], radius[:, batch.images])
                 optimizer.zero_grad()
                 torch.stack(list(terms.values())).sum().backward()
                 training.average_gradients(model.parameters())

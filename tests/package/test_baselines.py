@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, blobs, parsed
+from helpers import ROOT, blobs, parsed, unit
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,15 +51,26 @@ def test_cms_stops_after_two_rounds_without_a_gain_and_keeps_the_last_best(accur
 @pytest.mark.parametrize(("case", "smoothing", "scale"), [("near", 0.1, 1), ("far", 1.0, 25)])
 def test_selex_s_losses_and_gradients(case, smoothing, scale):
     x, h = GOLDEN["selex.x"].clone().requires_grad_(), scale * GOLDEN["selex.backbone"]
-    z, pseudo_labels = F.normalize(x, dim=1), GOLDEN["selex.pseudo"].repeat(1, 2)
+    distance = selex.distances(x, selex.grams(torch.eye(32, dtype=x.dtype), 3))
+    labels, pseudo_labels = GOLDEN["selex.labels"].repeat(2), GOLDEN["selex.pseudo"].repeat(1, 2)
     radius = selex.radii([selex.Level(pseudo_labels[i], GOLDEN[f"selex.cluster.centres{i}"]) for i in range(3)])
     torch.testing.assert_close(selex.smoothing_weights(h, radius), GOLDEN[f"selex.{case}.weights"], atol=1e-7, rtol=0)
-    terms = selex.loss_terms(selex.Settings(smoothing=smoothing), h, z, GOLDEN["selex.labels"].repeat(2), pseudo_labels, radius)
+    terms = selex.loss_terms(selex.Settings(smoothing=smoothing), h, distance, labels, pseudo_labels, radius)
     check(terms["unsupervised"] / 0.65, x, f"selex.{case}.unsupervised")
     check(terms["supervised"] / 0.175, x, "selex.supervised")
     check(sum(terms.values()), x, f"selex.{case}.total")
     for level in range(3):
-        check(selex.supervised_loss(z[:, : 16 >> level], pseudo_labels[level]), x, f"selex.level{level}")
+        check(selex.supervised_loss(distance[1 + level], pseudo_labels[level]), x, f"selex.level{level}")
+
+
+@given(st.integers(0, 100), st.integers(1, 6))
+def test_selex_s_distances_and_their_gradients_are_those_of_the_wide_rows(seed, levels):
+    u, w = unit(10, 8, seed=seed).requires_grad_(), (3 * unit(200, 8, seed=seed + 1)).requires_grad_()
+    z = F.normalize(u @ F.normalize(w, dim=1).T, dim=1)
+    plain = torch.stack([torch.cdist(z[:, : 200 >> level], z[:, : 200 >> level]) for level in range(1 + levels)])
+    ours, weights = selex.distances(u, selex.grams(w, levels)), unit(*plain.shape, seed=seed)
+    torch.testing.assert_close(ours, plain, atol=2e-6, rtol=0)
+    torch.testing.assert_close(*(torch.autograd.grad((x * weights).sum(), [u, w]) for x in (ours, plain)))
 
 
 def from_golden_seeds(level, labels, cap=True):
@@ -120,7 +131,8 @@ def test_no_test_image_or_label_reaches_the_new_baselines(method, train, colours
 def test_a_batch_with_no_label_gives_both_new_baselines_a_finite_gradient():
     x, labels = GOLDEN["selex.x"].clone().requires_grad_(), torch.full((24,), -1)
     z, same_cluster = F.normalize(x, dim=1), torch.zeros(1, 24, dtype=torch.long)
-    terms = selex.loss_terms(selex.Settings(), 0 * z, z, labels, same_cluster, torch.ones(1, 24))
+    distance = selex.distances(x, selex.grams(torch.eye(32, dtype=x.dtype), 1))
+    terms = selex.loss_terms(selex.Settings(), 0 * z, distance, labels, same_cluster, torch.ones(1, 24))
     terms |= {f"cms_{name}": term for name, term in cms.loss_terms(cms.Settings(), z, z.detach(), labels).items()}
     assert terms["supervised"] == terms["cms_supervised"] == 0
     assert torch.autograd.grad(sum(terms.values()), x)[0].isfinite().all()
