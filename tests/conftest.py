@@ -10,6 +10,5 @@ def pytest_configure(config):
     if config.getoption("numprocesses", None) and not hasattr(config, "workerinput"):
         os.environ.update(FOR_WORKERS)
     else:
-        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check for a GPU spoils CUDA for a forked process
         gc.set_threshold(100_000)  # the libraries make millions of objects, and hardly any garbage
         config.pluginmanager.import_plugin("our_fixtures")

@@ -3,6 +3,9 @@ import importlib
 import itertools
 import json
 import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -34,6 +37,29 @@ def parsed(script, flags):
     if methods and methods[-1] in handover.baselines():
         kind = importlib.import_module(handover.baselines()[methods[-1]]).Settings
     return parse(kind, flags)
+
+
+def at_once(*programs, folder=ROOT):
+    """Run some Python programs side by side, in `folder`."""
+
+    def run(program):
+        return subprocess.run([sys.executable, "-c", program], cwd=folder, capture_output=True, encoding="utf-8")
+
+    with ThreadPoolExecutor(len(programs)) as pool:
+        return list(pool.map(run, programs))
+
+
+def succeed(*programs, folder=ROOT):
+    """What they print to stdout."""
+    ended = at_once(*programs, folder=folder)
+    for done in ended:
+        assert done.returncode == 0, done.stderr
+    return "".join(done.stdout for done in ended)
+
+
+def command(module, flags):
+    """The program that does `python -m module flags`."""
+    return f"import runpy, sys; sys.argv[1:] = {list(map(str, flags))!r}; runpy.run_module({module!r}, run_name='__main__')"
 
 
 def copy_of_the_checkout(folder):

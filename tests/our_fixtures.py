@@ -1,24 +1,13 @@
 """Small random checkpoints, saved and loaded as a user's files would be, and photos that they can tell apart."""
 
-import copy
-import functools
-import os
 import shutil
 import string
 
 import hypothesis
-import processes
 import pytest
 import torch
 import transformers
 from helpers import LAYERS, Trainer, paint_classes, roughen, save_clip
-
-from ssr2_vlc import system
-from ssr2_vlc.baselines import cms, gcd, selex, simgcd
-from ssr2_vlc.encoders import loading
-from ssr2_vlc.models import ProjectionHead
-from ssr2_vlc.review import report
-from ssr2_vlc.run import figures  # noqa: F401 (which keeps the true map)
 
 NOUNS = ["fox", "frog", "jay", "lemon", "orchid", "iceberg", "kettle", "violin", "harbour", "meadow", "candle", "ladder"]
 NOUNS += ["class4", "class5"]  # as two new classes are called
@@ -26,50 +15,6 @@ FEW_PROCESSES = {"fission.autostart": False, "dom.ipc.processPrelaunch.enabled":
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
-
-system.reuse_freed_memory()
-
-
-def pytest_collection_finish(session):
-    session.config.add_cleanup(processes.start().close)
-
-
-def sharing_vocabularies(towers):
-    """A copy whose tables of tokens, which are most of the weights, stay in one place in memory."""
-    tables = [x for tower in towers.values() for x in tower.trunk.parameters() if x.numel() > 10**6]
-    return copy.deepcopy(towers, {id(x): torch.nn.Parameter(x.data, x.requires_grad) for x in tables})
-
-
-@pytest.fixture(scope="session", autouse=True)
-def quick_runs(weights):
-    """Spares the runs costs that have tests of their own: wide heads, the report's map, reading a model again, and fsync."""
-    load_towers, drawing_nothing = loading.load_towers, {}
-
-    @functools.lru_cache(20)
-    def load_from(random_state, name, flag, reading):
-        return load_towers(name, flag, reading), torch.get_rng_state()
-
-    def load_once(name, flag="the encoder", reading=loading.USUAL):
-        if not name.startswith(str(weights)):
-            return load_towers(name, flag, reading)
-        if (name, reading) in drawing_nothing:
-            return sharing_vocabularies(drawing_nothing[name, reading])
-        before = torch.get_rng_state()  # building some models draws random numbers, and a seeded run must not notice the cache
-        towers, after = load_from(before.numpy().tobytes(), name, flag, reading)
-        if torch.equal(before, after):
-            drawing_nothing[name, reading] = towers
-        torch.set_rng_state(after)
-        return sharing_vocabularies(towers)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gcd, "WIDTH", 512)
-        patch.setattr(selex, "WIDTH", 512)
-        for baseline in (gcd, simgcd, cms, selex):
-            patch.setattr(baseline, "ProjectionHead", functools.partial(ProjectionHead, hidden=256))
-        patch.setattr(report, "flatten", lambda z: (z[:, :2] + 1) / 2)
-        patch.setattr(loading, "load_towers", load_once)
-        patch.setattr(os, "fsync", lambda descriptor: None)
-        yield
 
 
 def save_siglip(folder, pieces):

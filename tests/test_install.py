@@ -7,8 +7,7 @@ import sys
 import zipfile
 
 import pytest
-from helpers import ROOT, Finished, copy_of_the_checkout, edit, read_csv
-from processes import succeed
+from helpers import ROOT, Finished, copy_of_the_checkout, edit, read_csv, succeed
 
 PIP = sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"
 

@@ -91,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         s = run.settings
         views = run.views(run.features.tower("image"))
         model = run.initialise(Model(views.tower.tail))
-        optimizer = torch.optim.SGD(training.parameter_groups(s, model), momentum=s.momentum)
+        optimizer = torch.optim.SGD(training.parameter_groups(s, model), momentum=s.momentum, fused=True)
 
         for epoch in range(run.resume(model, optimizer), s.epochs):
             training.set_rates(optimizer, s, epoch, s.lr_floor)

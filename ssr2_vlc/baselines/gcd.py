@@ -89,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         s = run.settings
         views = run.views(run.features.tower("image"))
         model = run.initialise(Model(s, views.tower.tail))
-        optimizer = torch.optim.SGD(training.parameter_groups(s, model), momentum=s.momentum)
+        optimizer = torch.optim.SGD(training.parameter_groups(s, model), momentum=s.momentum, fused=True)
         selection = Selection(run, model, views, best_epoch if s.recipe == "adaptive" else last_epoch)
 
         for epoch in range(selection.resume(optimizer), s.epochs):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ssr2_vlc import cluster, settings, system, training
 from ssr2_vlc.encoders.tower import Tail
-from ssr2_vlc.models import Classifier, ProjectionHead
+from ssr2_vlc.models import Classifier, ProjectionHead, unit_gram
 from ssr2_vlc.parsing import parse
 from ssr2_vlc.run import endings, experiment
 from ssr2_vlc.run.predictor import Predictor
@@ -146,9 +146,8 @@ def radii(levels: Sequence[Level]) -> Tensor:
 
 def grams(w: Tensor, levels: int) -> Tensor:
     """WᵀW of the first D, D/2, … D/2^levels rows of the head's last layer w (D, e), made unit rows. -> (1 + levels, e, e)"""
-    unit_rows = w * w.square().sum(1, keepdim=True).rsqrt()
     ends = torch.tensor([0, *(len(w) // 2**level for level in range(levels, -1, -1))])
-    parts = [(part.T @ part).to(w.dtype) for part in unit_rows.split(ends.diff().tolist())]
+    parts = [unit_gram(part) for part in w.split(ends.diff().tolist())]
     return torch.stack(parts).cumsum(0).flip(0)
 
 
@@ -220,7 +219,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         views = run.views(run.features.tower("image"))
         k = run.number_of_classes()
         model = run.initialise(Model(views.tower.tail))
-        optimizer = torch.optim.SGD(training.parameter_groups(s, model), momentum=s.momentum)
+        optimizer = torch.optim.SGD(training.parameter_groups(s, model), momentum=s.momentum, fused=True)
 
         for epoch in range(run.resume(model, optimizer), s.epochs):
             training.set_rates(optimizer, s, epoch)
@@ -232,7 +231,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 with run.features.autocast():
                     h = training.gather(views.tower.tail(batch.tokens).float(), len(batch.images))
                     u, gram = model(h, len(levels))
-                terms = loss_terms(s, h, distances(u, gram), batch.labels, pseudo_labels[:, batch.images], radius[:, batch.images])
+                distance = distances(u, gram)
+                terms = loss_terms(s, h, distance, batch.labels, pseudo_labels[:, batch.images], radius[:, batch.images])
                 optimizer.zero_grad()
                 torch.stack(list(terms.values())).sum().backward()
                 training.average_gradients(model.parameters())

@@ -81,7 +81,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         model = run.initialise(Model(run.settings, views.tower.tail, run.number_of_classes()))
         teacher = (adaptive.Teacher if run.settings.recipe == "adaptive" else Voting)(run, model, views)
         s = run.settings  # which the adaptive recipe has changed
-        optimizer = torch.optim.SGD(training.parameter_groups(s, model, decays_vectors=False), momentum=s.momentum)
+        groups = training.parameter_groups(s, model, decays_vectors=False)
+        optimizer = torch.optim.SGD(groups, momentum=s.momentum, fused=True)
 
         for epoch in range(run.resume(model, optimizer), s.epochs):
             teacher.record_curves(epoch)

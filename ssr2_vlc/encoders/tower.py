@@ -88,23 +88,15 @@ class Block(nn.Module):
             return self.norm2(h + self._mlp(h))
         return self._add(x, self._mlp(self.norm2(x)), 1)
 
-    def before_attention(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The queries, keys and values (n, H, T, d/H) of the tokens x (n, T, d)."""
+    def forward(self, x: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+        """x: (n, T, d). mask: (n, T), false on padding. -> (n, T, d)"""
         h = x if self.post_norm else self.norm1(x)
         h = h.to(torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else next(self.q.parameters()).dtype)
         q, k, v = (self._by_head(layer(h)) for layer in (self.q, self.k, self.v))
         if self.rotary:
             q, k = self.rotary(q), self.rotary(k)
-        return q, k, v
-
-    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
-        return self._feed_forward(self._add(x, self.out(attended.transpose(1, 2).flatten(2)), 0))
-
-    def forward(self, x: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
-        """x: (n, T, d). mask: (n, T), false on padding. -> (n, T, d)"""
-        q, k, v = self.before_attention(x)
         attended = F.scaled_dot_product_attention(q, k, v, None if mask is None else mask[:, None, None], is_causal=causal)
-        return self.after_attention(x, attended)
+        return self._feed_forward(self._add(x, self.out(attended.transpose(1, 2).flatten(2)), 0))
 
     def has_plain_layers(self) -> bool:
         """Whether `one_query` is exact. It calls no layer on all the tokens, which a wrapper or a hook may need to see."""

@@ -2,15 +2,14 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssr2_vlc import rta, system
+from ssr2_vlc import system
 from ssr2_vlc.encoders import loading
-from ssr2_vlc.encoders.sketch import Sketch
 from ssr2_vlc.encoders.tower import DTYPES, Tower, fingerprint
 from ssr2_vlc.features import shortlist
 from ssr2_vlc.features.cache import CachedImages, Store
@@ -21,7 +20,6 @@ from ssr2_vlc.inputs.images import Images
 from ssr2_vlc.system import progress, say
 
 TOKENIZING = 2  # part of the cache's keys: raise it whenever a text's tokens change
-FEW = 200  # slow entries, which are not worth sketching
 STEADY = 16  # slow entries are embedded this many at a time, so that an entry's rounding does not depend on the others
 
 
@@ -69,7 +67,7 @@ class Retriever:
         """Unit embeddings (len(entries), d) of a lexicon, on the device."""
         store = Store(self.features.cache_dir, "lexicon", *self.text_key, TOKENIZING)
         if self.text_trunk.slow:
-            return self._keys_one_by_one(entries, store, lambda ids: self.text.tail(self.text.trunk(ids)))
+            return self._keys_one_by_one(entries, store)
         keys = torch.empty(len(entries), self.text.tail.dim)
         for start, part in zip(range(0, len(entries), 2**17), keys.split(2**17), strict=True):
             block = list(entries[start : start + len(part)])
@@ -78,14 +76,14 @@ class Retriever:
         return keys.to(self.features.device)
 
     @torch.no_grad()
-    def _keys_one_by_one(self, entries: Sequence[str], store: Store, embed: Callable[[Tensor], Tensor]) -> Tensor:
+    def _keys_one_by_one(self, entries: Sequence[str], store: Store) -> Tensor:
         """Each entry is cached on its own, so that other shortlists and other datasets find it."""
         keys = torch.empty(len(entries), self.text.tail.dim)
         absent = [i for i, entry in enumerate(entries) if not store.read(digest(entry), keys[i])]
         for start in progress(range(0, len(absent), STEADY), "embedding the lexicon"):
             rows = absent[start : start + STEADY]
             ids = self.text_trunk.tokenize([entries[i] for i in rows + rows[:1] * (STEADY - len(rows))])
-            embedded = F.normalize(embed(torch.tensor(ids)), dim=1)
+            embedded = F.normalize(self.text.tail(self.text.trunk(torch.tensor(ids))), dim=1)
             for row, key in zip(rows, embedded, strict=False):
                 store.write(digest(entries[row]), keys[row].copy_(key))
         return keys
@@ -100,16 +98,6 @@ class Retriever:
             f"shortlisted {len(found):,} of {len(entries):,} entries in {time.perf_counter() - started:.0f} s; a GPU searches all"
         )
         return found
-
-    def finalists(self, entries: list[str], queries: Tensor, k: int, most: int) -> list[str]:
-        """Where embedding is slow, about k entries for each of a few queries: the nearest by a search among `most` sketches."""
-        if not self.text_trunk.slow or self.text_trunk.is_whole or len(entries) <= FEW + k * len(queries):
-            return self.shortlist(entries, queries, k, most)
-        store, sketch = Store(self.features.cache_dir, "lexicon", *self.text_key, TOKENIZING, "sketches"), Sketch(self.text)
-        embed = functools.partial(self._keys_one_by_one, store=store, embed=sketch)
-        if len(entries) > most:
-            entries = shortlist.search(entries, queries, 2, embed, self.text, most)
-        return [entries[i] for i in rta.nearest(queries, embed(entries), k).unique().tolist()]
 
     @functools.cached_property
     def _class_names(self) -> Tensor:

@@ -5,6 +5,7 @@ The hidden labels stop here. A method reads `Images`, which have none, and only 
 
 import contextlib
 import importlib.util
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +32,7 @@ from ssr2_vlc.settings import option
 from ssr2_vlc.system import UserError, say
 
 M = TypeVar("M", bound=nn.Module)
+SLOW_CHECKPOINT = 0.25  # seconds
 
 
 class Run(Generic[S]):
@@ -71,6 +73,7 @@ class Run(Generic[S]):
             self._start_tensorboard(cleanup)
         self._losses = training.LossLog(self.settings, self._board)
         self.log = self._losses.add
+        self._next_checkpoint = 0.0
 
     def _announce(self) -> None:
         settings, features, labels = self.settings, self.features, self.pool.labels
@@ -169,10 +172,17 @@ class Run(Generic[S]):
             scoring.save_for_curves(self.folder.path, epochs, z, clusters, self.pool.labels, self.features.device)
 
     def checkpoint(self, epochs: int) -> None:
-        """After this many epochs. The last of them is recorded, unless the method has done that."""
+        """After this many epochs. The last of them is recorded, unless the method has done that.
+
+        A large model with short epochs skips some checkpoints, so that writing them takes a twentieth of the time.
+        """
         if not self.folder.log or self.folder.log[-1]["epoch"] < epochs:
             self.record(epochs)
-        self.folder.checkpoint(epochs, self._model, self._optimizer)
+        started = time.monotonic()
+        if started >= self._next_checkpoint or epochs == self.settings.epochs:
+            self.folder.checkpoint(epochs, self._model, self._optimizer)
+            took = time.monotonic() - started
+            self._next_checkpoint = started + 20 * took if took > SLOW_CHECKPOINT else 0
 
     # The end
 

@@ -20,7 +20,6 @@ from ssr2_vlc.run.experiment import Run
 from ssr2_vlc.run.outcome import Outcome
 from ssr2_vlc.settings import OF_A_STEP, SIGLIP_2, Common, flag
 
-FINALISTS = 6  # candidates for each class's name that are embedded exactly
 SHOWN = 6  # photos of a class from which it is named
 
 
@@ -66,7 +65,7 @@ def _vocabulary(run: Run[Settings], encoders: JoinedEncoders, x: Tensor, rows: T
     queries = encoders.queries(run.pool, x, rows)
     classes, members = clusters[rows].unique(return_inverse=True)
     means = F.normalize(class_means(queries, members, len(classes))[0], dim=1)
-    prompts = encoders.retriever.finalists(list(by_prompt), means, FINALISTS, most=min(2880, 640 + 32 * len(classes)))
+    prompts = encoders.retriever.shortlist(list(by_prompt), means, 2, most=min(2880, 640 + 32 * len(classes)))
     return Vocabulary([by_prompt[prompt] for prompt in prompts], encoders.retriever.keys(prompts).cpu(), queries, rows)
 
 

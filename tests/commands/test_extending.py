@@ -11,16 +11,13 @@ import textwrap
 from unittest import mock
 
 import pytest
-from helpers import ROOT, Finished, copy_of_the_checkout, edit, refusal
-from processes import succeed
+from helpers import ROOT, Finished, copy_of_the_checkout, edit, refusal, succeed
 
 import ssr2_vlc
 import train_vlc
 
 DRIVER = """
 import os, runpy, sys
-from ssr2_vlc.review import report
-report.flatten = lambda z: z[:, :2]
 for sys.argv in commands:
     runpy.run_path(sys.argv[0], run_name="__main__")
 os.remove("mine.py")

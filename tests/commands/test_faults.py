@@ -6,8 +6,7 @@ import signal
 
 import pytest
 import torch
-from helpers import Finished, both_scripts, paint_classes, parsed, refusal, snapshot
-from processes import at_once, command, succeed
+from helpers import Finished, at_once, both_scripts, command, paint_classes, parsed, refusal, snapshot, succeed
 
 from ssr2_vlc import files, losses, storage
 from ssr2_vlc.features import cache

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import both_scripts, paint, paint_classes, read_csv, refusal
-from processes import command, succeed
+from helpers import both_scripts, command, paint, paint_classes, read_csv, refusal, succeed
 
 import predict
 from ssr2_vlc import files

@@ -1,6 +1,5 @@
 """Cached images, prompts and shortlists."""
 
-import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -16,10 +15,9 @@ from PIL import Image
 from pretend import pretend
 
 from ssr2_vlc import data
-from ssr2_vlc.encoders import loading, sketch
+from ssr2_vlc.encoders import loading
 from ssr2_vlc.encoders.loading import load_tower
 from ssr2_vlc.features import gpu_images, retrieval, shortlist
-from ssr2_vlc.features.retriever import Retriever
 from ssr2_vlc.features.text import TextTrunk
 from ssr2_vlc.features.towers import Features
 from ssr2_vlc.inputs import images
@@ -132,25 +130,6 @@ def test_the_shortlist_finds_what_the_exhaustive_search_does(seed, monkeypatch):
     exhaustive = (queries @ keys.T).topk(4).indices
     assert len(found) <= 960 and found == sorted(set(found), key=int)
     assert torch.isin(exhaustive, torch.tensor([int(entry) for entry in found])).float().mean() >= 0.95
-
-
-def test_a_sketch_is_exact_for_the_text_that_its_averages_come_from(weights, monkeypatch):
-    monkeypatch.setattr(sketch, "EXAMPLES", ("fox", "fox"))
-    tower = load_tower(str(weights / "siglip"), "text")
-    ids = torch.tensor(tower.tokenize(["a photo of a fox.", "a photo of a harbour at dawn, with many small boats."]))
-    errors = (sketch.Sketch(tower)(ids) - tower.tail(tower.trunk(ids))).abs().amax(1)
-    assert errors[0] < 1e-5 < errors[1]
-
-
-def test_finalists_by_sketches_of_all_tokens_are_the_nearest_entries(weights, tmp_path, monkeypatch):
-    monkeypatch.setattr(sketch, "TOKENS", 64)
-    flags = {"retriever": str(weights / "siglip"), "cache_dir": str(tmp_path), "device": "cpu", "precision": "fp32"}
-    retriever = Retriever(Features(Settings(**flags)))
-    entries = [" ".join(names) for names in itertools.product(NAMES, repeat=3)]
-    keys = retriever.keys(entries)
-    queries = F.normalize(keys[[5, 150]] - keys.mean(0), dim=1)
-    nearest = {entries[i] for i in (queries @ keys.T).topk(3).indices.flatten()}
-    assert set(retriever.finalists(entries, queries, 3, most=300)) == nearest
 
 
 def test_long_and_foreign_text_keeps_its_end_token_and_its_row(weights):

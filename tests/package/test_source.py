@@ -3,8 +3,7 @@
 import shutil
 
 import pytest
-from helpers import copy_of_the_checkout, edit, read_csv
-from processes import succeed
+from helpers import copy_of_the_checkout, edit, read_csv, succeed
 
 import predict
 from ssr2_vlc import eval as tables

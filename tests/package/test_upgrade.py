@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, Finished, Trainer, parsed, read_csv, refusal
-from processes import succeed
+from helpers import ROOT, Finished, Trainer, parsed, read_csv, refusal, succeed
 
 import discover
 import predict
@@ -17,6 +16,8 @@ import train_ssr2
 import train_vlc
 from ssr2_vlc import eval as tables
 from ssr2_vlc import storage, upgrade
+from ssr2_vlc.baselines import gcd, simgcd
+from ssr2_vlc.models import ProjectionHead
 
 # With "small", a DINOv2, a BERT and a ResNet stand for the CLIPs, and the recipe is the adaptive one.
 CASES = {
@@ -119,6 +120,14 @@ class Stored:
             flags = flags[:-2]
         {"ssr2": train_ssr2, "vlc": train_vlc, "discover": discover}[script].main([*flags, *map(str, more)])
         return Finished(out)
+
+
+@pytest.fixture(autouse=True)
+def narrow_heads(monkeypatch):
+    """As the released code has them here, which keeps its many runs small."""
+    monkeypatch.setattr(gcd, "WIDTH", 512)
+    for baseline in (gcd, simgcd):
+        monkeypatch.setattr(baseline, "ProjectionHead", functools.partial(ProjectionHead, hidden=256))
 
 
 @pytest.fixture(scope="module")
