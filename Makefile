@@ -1,5 +1,6 @@
 PYTHON ?= python3
 SEEDS ?= 0
+IS_RECENT = import sys; sys.version_info >= (3, 11) or sys.exit("error: this needs Python 3.11 or later: give one, as in make PYTHON=python3.12")
 
 .PHONY: install test demo reproduce lint
 
@@ -24,6 +25,7 @@ lint: .venv/installed
 
 # Later releases of playwright cannot drive Firefox ESR.
 .venv/installed: requirements.txt
-	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	@test -x .venv/bin/pip && .venv/bin/python -c '$(IS_RECENT)' 2>/dev/null || \
+	  { $(PYTHON) -c '$(IS_RECENT)' && $(PYTHON) -m venv --clear .venv; }
 	.venv/bin/pip install $(PIP_FLAGS) -r requirements.txt editables hatchling hypothesis mypy open_clip_torch peft playwright==1.64.1 pytest pytest-xdist ruff tensorboard
 	touch $@

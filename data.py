@@ -115,6 +115,11 @@ def class_folders(folder: Path) -> list[str]:
     return sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and not _hidden(entry.name))
 
 
+def _plain(name: str) -> list[str]:
+    """The words of a class's name, however they are written."""
+    return unicodedata.normalize("NFC", name).casefold().replace("_", " ").replace("-", " ").split()
+
+
 def _tree(folder: Path, classes: Sequence[str]) -> Pool:
     """A link from one class's folder into another's adds nothing to the first."""
     homes = {os.path.realpath(folder / name) for name in classes}
@@ -133,13 +138,33 @@ def _tree(folder: Path, classes: Sequence[str]) -> Pool:
     )
 
 
-def _folder(root: Path, train: bool, names: tuple[str, str] = ("train", "test"), classes: Sequence[str] = ()) -> Pool:
-    classes = classes or class_folders(root / names[0])
-    if not train and not class_folders(root / names[1]):
-        raise FileNotFoundError(2, "no class folders", str(root / names[1]))
-    pool = _tree(root / names[not train], classes)
+def _test_tree(folder: Path, classes: Sequence[str]) -> Pool:
+    """A folder may spell its class otherwise than the training pool does. One of a further class adds that class."""
+    tree, all_classes = _tree(folder, class_folders(folder)), list(classes)
+    numbers = np.zeros(len(tree.classes), dtype=int)
+    for found in np.unique(tree.targets):
+        name = tree.classes[found]
+        alike = [other for other in classes if _plain(other) == _plain(name)]
+        if len(alike) == 1:
+            name = alike[0]
+        if name not in all_classes:
+            all_classes.append(name)
+        numbers[found] = all_classes.index(name)
+    targets = numbers[tree.targets]
+    order = targets.argsort(stable=True)
+    return Pool([tree.sources[i] for i in order], targets[order], all_classes)
+
+
+def _folder(root: Path, train: bool, names: tuple[str, str] = ("train", "test"), only: Sequence[str] = ()) -> Pool:
+    """only: the classes, where they are some of those in the folders."""
+    folder, classes = root / names[not train], only or class_folders(root / names[0])
+    if not train and not class_folders(folder):
+        raise FileNotFoundError(2, "no class folders", str(folder))
+    pool = _tree(folder, classes) if train or only else _test_tree(folder, classes)
     if train and (empty := set(range(len(classes))) - set(np.unique(pool.targets))):
-        raise FileNotFoundError(2, "no images", str(root / names[0] / classes[min(empty)]))
+        raise FileNotFoundError(2, "no images", str(folder / classes[min(empty)]))
+    if not train and not pool.sources:
+        raise FileNotFoundError(2, "no images", str(folder))
     return pool
 
 
@@ -292,7 +317,7 @@ DATASETS = {
         functools.partial(_cifar, "CIFAR10"), 5, 10, "cifar-10-batches-py/{data_batch_1..5,test_batch,batches.meta}", _DOWNLOAD
     ),
     "cifar100": Dataset(functools.partial(_cifar, "CIFAR100"), 80, 100, "cifar-100-python/{train,test,meta}", _DOWNLOAD),
-    "imagenet100": Dataset(functools.partial(_folder, names=("train", "val"), classes=IMAGENET100), 50, 100, *_IMAGENET),
+    "imagenet100": Dataset(functools.partial(_folder, names=("train", "val"), only=IMAGENET100), 50, 100, *_IMAGENET),
     "imagenet1k": Dataset(functools.partial(_folder, names=("train", "val")), 500, 1000, *_IMAGENET),
     "cub": Dataset(
         _cub,
@@ -360,7 +385,10 @@ def draw_labelled(truth: np.ndarray | torch.Tensor, n_old: int, share: float = 0
 
 
 def read_class_names(file: Path | str) -> list[str]:
-    """One name a line, or a table's column of names: the one below a header such as `name` or `class`, or else the first."""
+    """One name a line, or a table's column of names: the one below a header such as `name` or `class`, or else the first.
+
+    Only a title, narrower or set apart, can stand above a header, and none above a plain list's.
+    """
     file = Path(file)
     try:
         text = file.read_text(encoding="utf-8-sig")
@@ -369,8 +397,14 @@ def read_class_names(file: Path | str) -> list[str]:
     separator = max(",;\t", key=text.count) if suffix(file.name) == ".csv" else "\t"
     rows = [[cell.strip() for cell in row] for row in csv.reader(text.splitlines(), delimiter=separator)]
     heading = re.compile(r"((class|common|old)[ _])?(name|label|class|species|category)(e?s)?", re.IGNORECASE)
-    headers = ((line + 1, i) for line, row in enumerate(rows[:5]) for i, cell in enumerate(row) if heading.fullmatch(cell))
-    first, column = next(headers, (0, 0))
+    first, column = 0, 0
+    for line, row in enumerate(rows[:5]):
+        width, above = sum(map(bool, row)), [sum(map(bool, other)) for other in rows[:line]]
+        is_below_a_title = max(above, default=0) < width or (width > 1 and above[-1] == 0)
+        headed = [i for i, cell in enumerate(row) if heading.fullmatch(cell)]
+        if headed and is_below_a_title:
+            first, column = line + 1, headed[0]
+            break
     if names := [row[column] for row in rows[first:] if any(row[column : column + 1])]:
         return names
     raise DataError(f"{file} is empty: write one class's name a line")
@@ -380,8 +414,7 @@ def _class_ids(names: Sequence[str], classes: Sequence[str]) -> set[int]:
     """A name need not be exact: "sooty albatross" finds "003.Sooty_Albatross", if it finds nothing else."""
 
     def plain(name: str) -> list[str]:
-        name = re.sub(r"^\d+[._]", "", unicodedata.normalize("NFC", name))
-        return name.casefold().replace("_", " ").split()
+        return _plain(re.sub(r"^\d+[._]", "", name))
 
     ids = set()
     for name in names:

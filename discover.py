@@ -12,6 +12,8 @@ On embeddings of your own, with -1 for the unlabelled rows:
 
 from collections.abc import Sequence
 
+import ssr2_vlc.threads  # noqa: F401
+
 from ssr2_vlc.discovery.estimator import Discovery
 
 __all__ = ["Discovery", "main"]

@@ -9,9 +9,11 @@ Runs share a row only if they differ in nothing but the seed, not even in their 
 
 import argparse
 import csv
+import glob
 import io
 import itertools
 import json
+import os
 import re
 import shlex
 import sys
@@ -30,6 +32,12 @@ _HERE = Path(__file__).parent  # a checkout, or the installed package
 PUBLISHED = _HERE / ("" if (_HERE / "__init__.py").exists() else "ssr2_vlc") / "published.csv"
 FORMAT = 3  # the newest results.json that this file reads
 HIGHER_IS_BETTER = ("all", "old", "new", "nmi", "ari", "rho", "variance_ratio", "silhouette")
+OF_THE_SPLIT = ("known_classes", "old_classes", "labelled_share", "split_seed", "split", "inductive")  # flags
+KNOWN_WEIGHTS = {  # the models that the papers use, by the fingerprints of their last blocks
+    "7ff1f8a501d0ac75": "ViT-B/16",
+    "42a9aa6e6f168e5d": "ViT-L/14",
+    "cb6427e9803ba886": "facebook/dinov2-base",
+}
 Result = dict[str, Any]
 
 
@@ -164,10 +172,25 @@ def measures(z: ArrayLike, labels: ArrayLike, rows: np.ndarray | None = None) ->
 # Tables
 
 
+def print_in_utf8() -> None:
+    """Windows would write redirected output in a code page that lacks most letters."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+
+
+def expanded(paths: Iterable[Path | str]) -> list[str]:
+    """Windows' shells leave a pattern such as runs/* to the program."""
+    found = []
+    for path in map(str, paths):
+        matches = [] if os.path.exists(path) else sorted(glob.glob(path))
+        found += matches or [path]
+    return found
+
+
 def read_runs(folders: Iterable[Path | str]) -> list[Result]:
     """The finished runs' results. The others are named on standard error."""
     results = []
-    for folder in dict.fromkeys(folder.resolve() for folder in map(Path, folders) if not folder.is_file()):
+    for folder in dict.fromkeys(folder.resolve() for folder in map(Path, expanded(folders)) if not folder.is_file()):
         try:
             result = json.loads((folder / "results.json").read_bytes())
             if result["format"] > FORMAT:
@@ -189,40 +212,103 @@ def code(result: Result) -> str:
 
 def mix_code(results: Iterable[Result]) -> list[Result]:
     """The runs as if one version of the code had made them all."""
-    return [result | {"code": ""} for result in results]
+
+    def mixed(result: Result) -> Result:
+        first_stage = {"first_stage": mixed(result["first_stage"])} if "first_stage" in result else {}
+        return result | {"code": ""} | first_stage
+
+    return list(map(mixed, results))
+
+
+def _option(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _facts(result: Result, recorded: Iterable[str], by_content: bool = True) -> dict[str, Any]:
+    """All but the seed that makes a run what it is, each under a name for people. recorded: the settings that count.
+
+    A file counts by its content, or else by its path.
+    """
+    contents = result.get("contents", {}) if by_content else {}
+    names = {*recorded, *result["changes"]} - {"seed", "gelu"}  # the weights' fingerprints tell the GELUs apart
+    facts = {"name": result.get("name", ""), "code": code(result), "images": result["data"]}
+    facts |= {_option(name): result["settings"].get(name) for name in sorted(names)}
+    facts["given flags"] = " ".join(map(_option, sorted(result["changes"].keys() - contents.keys())))
+    facts |= {_option(name) if name in result["settings"] else name: content for name, content in contents.items()}
+    for name, trunk in result["weights"].items():
+        facts[f"weights of {_option(name)}"] = trunk
+    if contents and (first := result.get("first_stage")):  # each seed may have its own
+        facts["--init-from"] = ""
+        facts |= {f"first stage's {name}": fact for name, fact in _facts(first, first["settings"]).items()}
+    return facts
+
+
+def _key(facts: dict[str, Any]) -> str:
+    return json.dumps(facts, sort_keys=True)
 
 
 def group(results: Iterable[Result]) -> list[list[Result]]:
-    """Runs with the same name, settings, data, weights and code. A seed counts once, however many folders hold it.
+    """Runs with the same name, settings, data, weights and code, wherever their files were. Each gains its "facts".
 
-    A flag that only some of a method's runs record was added or removed between them, and counts only where it was changed.
+    A seed counts once, however many folders hold it. A flag that only some of a method's runs record was added or removed
+    between them, and counts only where it was changed. A run that records no contents joins those that had the same paths.
     """
     results = list(results)
     recorded_by_all: dict[tuple[str, str], set[str]] = {}
     for result in results:
-        names = set(result["settings"]) - {"seed", "gelu"}  # the weights' fingerprints tell the GELUs apart
+        names = set(result["settings"])
         recorded_by_all.setdefault((result["settings"]["method"], code(result)), names).intersection_update(names)
 
+    def facts(result: Result, by_content: bool = True) -> dict[str, Any]:
+        return _facts(result, recorded_by_all[result["settings"]["method"], code(result)], by_content)
+
+    at_paths = {_key(facts(result, False)): facts(result) for result in results if "contents" in result}
     groups: dict[str, dict[int, Result]] = {}
     for result in results:
-        settings = {name: result["settings"][name] for name in recorded_by_all[result["settings"]["method"], code(result)]}
-        key = [result.get("name", ""), code(result), settings, result["changes"], result["data"], result["weights"]]
-        by_seed = groups.setdefault(json.dumps(key, sort_keys=True), {})
-        if by_seed.setdefault(result["seed"], result) is not result:
-            print(f"left out, as a repeat of seed {result['seed']}: {result['folder']}", file=sys.stderr)
+        run = result | {"facts": at_paths.get(_key(facts(result)), facts(result))}
+        by_seed = groups.setdefault(_key(run["facts"]), {})
+        if by_seed.setdefault(run["seed"], run) is not run:
+            print(f"left out, as a repeat of seed {run['seed']}: {run['folder']}", file=sys.stderr)
     return [list(by_seed.values()) for by_seed in groups.values()]
 
 
-def flags(result: Result) -> list[str]:
-    """What the run's command line changed, one flag each."""
+def differences(run: Result, others: Iterable[Result], hidden: Iterable[str] = ()) -> str:
+    """In what one of `group`'s runs differs from these, with its own value of each. Hashes are cut short."""
+    own, found = run["facts"], {}
+    for other in others:
+        for name in (own.keys() | other["facts"].keys()) - {"name", "code", "given flags", *hidden}:
+            if own.get(name) == other["facts"].get(name):
+                continue
+            if name.startswith("weights") and run.get("precision") != other.get("precision"):
+                found["precision"] = run.get("precision")
+            else:
+                found[name] = re.sub(r"\b([0-9a-f]{6})[0-9a-f]{10,}.*", r"\1", str(own.get(name, "none")))
+    if "images" in found:  # which are the validation set too, where there is no other
+        found.pop("validation", None)
+    return ", ".join(f"{name} {value}" for name, value in sorted(found.items()))
+
+
+def flags(result: Result, without: Iterable[str] = (), short: bool = False) -> list[str]:
+    """What the run's command line changed, one flag each. With `short`, a path is its last part."""
     written = []
     for setting, value in result["changes"].items():
-        name = setting.replace("_", "-")
+        if setting in without:
+            continue
         if isinstance(value, bool):
-            written.append(f"--{name}" if value else f"--no-{name}")
+            written.append(_option(setting if value else f"no_{setting}"))
         else:
-            written.append(f"--{name} {shlex.quote(str(value))}")
+            written.append(f"{_option(setting)} {shlex.quote(_short(str(value)) if short else str(value))}")
     return written
+
+
+def _short(value: str) -> str:
+    parts = [PureWindowsPath(part) for part in value.split(",")]  # which reads either slash
+    return ",".join(path.name if path.root else part for path, part in zip(parts, value.split(","), strict=True))
+
+
+def _paths(result: Result) -> set[str]:
+    """The flags that were given paths."""
+    return {name for name, value in result["changes"].items() if _short(str(value)) != str(value)}
 
 
 def method_name(result: Result) -> str:
@@ -264,6 +350,19 @@ class Figure(str):
         return cell
 
 
+def _setting(run: Result, name: str) -> Any:
+    """As it was given. A K that was not given is the true one."""
+    value = run["settings"].get(name)
+    if name == "num_classes" and value != "auto":
+        return run.get("k", value)
+    return _short(value) if isinstance(value, str) else value
+
+
+def _settings_cell(runs: Iterable[Result], name: str) -> str:
+    values = [value for run in runs if (value := _setting(run, name)) not in (None, "")]
+    return ", ".join(dict.fromkeys(f"{value:.10g}" if isinstance(value, float) else str(value) for value in values)) or "-"
+
+
 def spread(runs: Sequence[Result], column: str) -> Figure:
     values = _values(runs, column)
     if not values:
@@ -271,8 +370,16 @@ def spread(runs: Sequence[Result], column: str) -> Figure:
     mean, std = float(np.mean(values)), float(np.std(values, ddof=1)) if len(values) > 1 else None
     if isinstance(values[0], int) and not std:
         return Figure(str(values[0]), mean, std)
+    if column.startswith(("changes", "in_effect")):
+        return Figure(f"{mean:.10g}", mean, std)
     digits = 2 if column.startswith(("measures", "trust")) else 1
     return Figure(" ± ".join(f"{value:.{digits}f}" for value in (mean, std) if value is not None), mean, std)
+
+
+def _cell(runs: Sequence[Result], column: str) -> str:
+    if column.startswith("settings."):
+        return _settings_cell(runs, column.removeprefix("settings."))
+    return spread(runs, column)
 
 
 def published_rows() -> list[dict[str, str]]:
@@ -288,24 +395,35 @@ def _retriever_size(name: str) -> str:
     return f"{(found[1] or found[3])[0].upper()}/{found[2] or found[4]}" if found else ""
 
 
+def _model(result: Result, setting: str) -> str:
+    """The name by which the papers' figures know the model, even if it was given as a file or a folder."""
+    name = result["settings"].get(setting, "")
+    if name in ("timm/vit_base_patch16_clip_224.openai", "openai/clip-vit-base-patch16"):
+        return "ViT-B/16"
+    if "dino-vitb16" in PureWindowsPath(name).parts[-1:] or "--dino-vitb16" in name:  # of which we have no fingerprint
+        return "facebook/dino-vitb16"
+    return KNOWN_WEIGHTS.get(result.get("contents", {}).get(setting, "")[:16], name)
+
+
 def published(result: Result) -> str:
-    """The paper's figure for this method, dataset and backbone, in the variant nearest by its flags, then its retriever."""
-    if result["changes"].keys() & {"split", "known_classes", "old_classes", "labelled_share", "split_seed"}:  # no paper's split
-        return "-"
+    """The paper's figure for this method, dataset, backbone and protocol, in the variant nearest by flags, then by retriever."""
     settings, matches = result["settings"], []
-    encoder = settings.get("image_encoder", "")
-    if encoder in ("timm/vit_base_patch16_clip_224.openai", "openai/clip-vit-base-patch16"):
-        encoder = "ViT-B/16"
+    if result["changes"].keys() & set(OF_THE_SPLIT) - {"inductive"}:  # no paper's split
+        return "-"
+    if settings.get("num_classes", "") not in ("", "auto", str(result.get("k_true"))):
+        return "-"
+    encoder = _model(result, "image_encoder")
     given = {*flags(result), f"--image-encoder {encoder}"}
+    protocols = {"--inductive", "--num-classes auto"}
     usual_encoder = "facebook/dino-vitb16" if settings["method"] in ("gcd", "simgcd", "cms", "selex") else "ViT-B/16"
-    retriever = settings.get("retriever", "")
-    size = _retriever_size(encoder if retriever == "backbone" else retriever)
+    size = _retriever_size(encoder if settings.get("retriever") == "backbone" else _model(result, "retriever"))
     for row in published_rows():
         others, _, their_retriever = row["flags"].partition("--retriever ")
         needed = {f"--{part.strip()}" for part in others.split("--") if part.strip()}
         if "--image-encoder" not in others:
             needed.add(f"--image-encoder {usual_encoder}")
-        if (row["method"], row["dataset"]) == (settings["method"], settings["dataset"]) and needed <= given:
+        has_this_protocol = needed & protocols == given & protocols
+        if (row["method"], row["dataset"]) == (settings["method"], settings["dataset"]) and needed <= given and has_this_protocol:
             their_size = _retriever_size(their_retriever) or "H/14"
             source = row["source"]
             if row["method"] in ("ssr2", "textgcd") and size != their_size:
@@ -327,19 +445,72 @@ def published_table(dataset: str) -> list[list[str]]:
     return [["method", "flags", "published All", "published Old", "published New", "source"], *quoted]
 
 
+def _on_like_data(first: Result, second: Result) -> bool:
+    """Whether a reader could take their data for the same."""
+    have_one_size = all(first.get(key) == second.get(key) for key in ("n_labelled", "n_unlabelled"))
+    are_one_dataset = first["settings"]["dataset"] == second["settings"]["dataset"]
+    return are_one_dataset and (have_one_size or data_name(first) == data_name(second))
+
+
+def _swept(runs: Sequence[Result]) -> list[str]:
+    """The settings in each of which two of these runs' command lines differ, and in no other."""
+    swept = set()
+    for first, second in itertools.combinations(runs, 2):
+        names = (first["changes"].keys() | second["changes"].keys()) - _paths(first) - _paths(second)
+        differing = [name for name in names if first["changes"].get(name) != second["changes"].get(name)]
+        if len(differing) == 1 and first["settings"]["method"] == second["settings"]["method"] and _on_like_data(first, second):
+            swept.add(differing[0])
+    return sorted(swept)
+
+
+def _in_order(run: Result, names: Sequence[str]) -> list[tuple[float, str]]:
+    """For sorting by these settings: numbers as numbers."""
+    values = [_setting(run, name) for name in names]
+    return [(value, "") if isinstance(value, int | float) else (np.inf, str(value)) for value in values]
+
+
+def _unseen_differences(run: Result, others: Iterable[Result]) -> str:
+    """From those of the others that have its name and, but for paths, its flags."""
+
+    def looks_alike(other: Result) -> bool:
+        paths = _paths(run) | _paths(other)
+        return method_name(run) == method_name(other) and flags(run, paths) == flags(other, paths)
+
+    return differences(run, filter(looks_alike, others))
+
+
 def table(results: Iterable[Result], columns: Sequence[str]) -> list[list[str]]:
-    """A row for each group of runs. It has a column for the code only if that differs, and for published figures if any fit."""
-    rows = []
-    for runs in sorted(group(results), key=lambda runs: (data_name(runs[0]), method_name(runs[0]), flags(runs[0]))):
+    """A row for each group of runs, and a column for each setting that they sweep.
+
+    The code, what else rows differ in, and the published figures have a column only where there is something to say.
+    """
+    groups = group(results)
+    firsts = [runs[0] for runs in groups]
+    swept = _swept(firsts)
+    listed = [name for name in swept if f"settings.{name}" not in columns]
+
+    def place(runs: list[Result]) -> tuple[Any, ...]:
         first = runs[0]
-        about = {"method": method_name(first), "data": data_name(first), "flags": " ".join(flags(first)), "code": code(first)}
-        about["seeds"] = " ".join(str(seed) for seed in sorted(run["seed"] for run in runs))
-        about["n"] = str(first["n_unlabelled"])
-        rows.append([*about.values(), *(spread(runs, column) for column in columns), published(first)])
-    header = ["method", "data", "flags", "code", "seeds", "n", *columns, "published All / Old / New"]
-    dropped = set()
-    if len({(row[0], row[3]) for row in rows}) == len({row[0] for row in rows}):
-        dropped.add(header.index("code"))
+        data = min(data_name(other) for other in firsts if other["facts"]["images"] == first["facts"]["images"])
+        other_flags = flags(first, {*swept, *_paths(first)})
+        return data, first["settings"]["method"], other_flags, _in_order(first, swept), method_name(first)
+
+    rows = []
+    for runs in sorted(groups, key=place):
+        first = runs[0]
+        has_moved = any(run["changes"] != first["changes"] for run in runs)
+        unseen = _unseen_differences(first, (other for other in firsts if _on_like_data(first, other)))
+        row = [method_name(first), data_name(first), " ".join(flags(first, swept, short=has_moved))]
+        row += [_settings_cell(runs, name) for name in listed]
+        row += [code(first), unseen, " ".join(map(str, sorted(run["seed"] for run in runs))), str(first["n_unlabelled"])]
+        rows.append([*row, *(_cell(runs, column) for column in columns), published(first)])
+
+    header = ["method", "data", "flags", *listed, "code", "differs in", "seeds", "n", *columns, "published All / Old / New"]
+    of_code, dropped = header.index("code"), set()
+    if len({(row[0], row[of_code]) for row in rows}) == len({row[0] for row in rows}):
+        dropped.add(of_code)
+    if not any(row[of_code + 1] for row in rows):
+        dropped.add(of_code + 1)
     if all(row[-1] == "-" for row in rows):
         dropped.add(len(header) - 1)
     return [[cell for i, cell in enumerate(row) if i not in dropped] for row in [header, *rows]]
@@ -357,20 +528,42 @@ class Heading(str):
         return cell
 
 
-def _row_label(result: Result, short: bool = False) -> str:
-    """What a run has in common with the same experiment on other datasets. With `short`, a path is its last part."""
-    method = result["settings"]["method"]
-    if result.get("name"):
-        return f"{result['name']} ({method})"
-    changes = {name: value for name, value in result["changes"].items() if name not in ("split", "known_classes", "old_classes")}
-    if short:
-        changes = {name: _short(value) if isinstance(value, str) else value for name, value in changes.items()}
-    return " ".join([method, *flags({"changes": changes})])
+def _splits(runs: Sequence[Result]) -> list[str]:
+    """For each run, a key that it shares with those that were trained and scored on the same images and labels."""
+
+    def by_paths(run: Result) -> str:
+        names = "dataset", "data_root", "labelled", "unlabelled"
+        given = [run["changes"].get(name) for name in OF_THE_SPLIT]
+        return repr([*map(run["settings"].get, names), *given, run.get("n_labelled"), run["n_unlabelled"]])
+
+    at_paths = {by_paths(run): run["contents"]["images"] for run in runs if "contents" in run}
+    return [run["contents"]["images"] if "contents" in run else at_paths.get(by_paths(run), by_paths(run)) for run in runs]
 
 
-def _short(value: str) -> str:
-    parts = [PureWindowsPath(part) for part in value.split(",")]  # which reads either slash
-    return ",".join(path.name if path.root else part for path, part in zip(parts, value.split(","), strict=True))
+def _titles(by_split: dict[str, Result]) -> dict[str, str]:
+    """For each split, given one of its runs: the shortest title that no other split could have."""
+
+    def choices(number: int, run: Result) -> list[str]:
+        def titled(name: str, shown: Iterable[str]) -> str:
+            return " ".join([name, *flags(run, run["changes"].keys() - set(shown), short=True)])
+
+        file = Path(run["settings"].get("split") or run["settings"]["data_root"] or run["settings"]["unlabelled"])
+        name, protocol = data_name(run), ("labelled_share", "split_seed", "inductive")
+        of_classes = (*protocol, "known_classes", "old_classes")
+        in_full = titled(f"{file.parent.name}/{name}", of_classes)
+        return [titled(name, protocol), titled(name, of_classes), in_full, f"{titled(name, of_classes)} [split {number}]"]
+
+    offered = {split: choices(number, run) for number, (split, run) in enumerate(by_split.items(), 1)}
+    counts = Counter(title for titles in offered.values() for title in set(titles))
+    return {split: next(title for title in titles if counts[title] == 1) for split, titles in offered.items()}
+
+
+def _row_label(run: Result, swept: Sequence[str] = ()) -> str:
+    """What a run has in common with the same experiment on other data."""
+    method = run["settings"]["method"]
+    if run.get("name"):
+        return f"{run['name']} ({method})"
+    return " ".join([method, *flags(run, {*OF_THE_SPLIT, *swept}, short=True)])
 
 
 def _mark_the_best(column: list[Figure]) -> list[Figure]:
@@ -388,30 +581,43 @@ def _mark_the_best(column: list[Figure]) -> list[Figure]:
 
 
 def wide_table(results: Iterable[Result], columns: Sequence[str]) -> list[list[str]]:
-    """A row for each experiment, and the columns once for each dataset. The highest mean of each score is marked."""
+    """A row for each experiment, and the columns once for each split of a dataset. The highest mean of each score is marked."""
     groups = group(results)
-    cells: dict[tuple[str, str], dict[str, list[Result]]] = {}  # by row (its label in full and as shown), then by dataset
-    for runs in groups:
-        label, shown = _row_label(runs[0]), _row_label(runs[0], short=True)
-        if len({code(other[0]) for other in groups if _row_label(other[0]) == label}) > 1:
-            shown += f" [code {code(runs[0])}]"
-        other = cells.setdefault((label, shown), {}).setdefault(data_name(runs[0]), runs)
-        if other is not runs:
-            sys.exit(f"error: {other[0]['folder']} and {runs[0]['folder']} differ, and would share a cell: leave one out")
+    firsts = [runs[0] for runs in groups]
+    splits = _splits(firsts)
+    titles = _titles(dict(zip(reversed(splits), reversed(firsts), strict=True)))
+    swept = [name for name in _swept([run for run in firsts if not run.get("name")]) if name not in OF_THE_SPLIT]
+    asked = [name.removeprefix("settings.") for name in columns if name.startswith("settings.")]
+    settings = list(dict.fromkeys(swept + asked))
 
-    datasets = sorted({data_name(runs[0]) for runs in groups})
-    header, rows, taken = ["method", "seeds"], [], Counter[str]()
-    for (_, shown), by_dataset in cells.items():
-        taken[shown] += 1
-        seeds = [str(len(by_dataset[dataset])) for dataset in datasets if dataset in by_dataset]
-        rows.append([shown + f" [{taken[shown]}]" * (taken[shown] > 1), seeds[0] if len(set(seeds)) == 1 else ", ".join(seeds)])
-    for dataset, column in itertools.product(datasets, columns):
-        header.append(Heading(dataset, column))
-        figures = [spread(by_dataset.get(dataset, []), column) for by_dataset in cells.values()]
+    cells: dict[tuple[str, str], dict[str, list[Result]]] = {}  # by row (its label as shown, and in full), then by split
+    for runs, split in zip(groups, splits, strict=True):
+        first, label = runs[0], _row_label(runs[0], swept)
+        if len({code(other) for other in firsts if _row_label(other) == _row_label(first)}) > 1:
+            label += f" [code {code(first)}]"
+        if unseen := _unseen_differences(first, (other for other, its in zip(firsts, splits, strict=True) if its == split)):
+            label += f" [{unseen}]"
+        other = cells.setdefault((label, _row_label(first)), {}).setdefault(split, runs)
+        if other is not runs:
+            both = f"{other[0]['folder']} and {first['folder']}"
+            sys.exit(f"error: {both} differ ({differences(first, other[:1])}), and would share a cell: leave one out")
+
+    shown = [label for label, _ in cells]
+    every_run = {row: list(itertools.chain(*by_split.values())) for row, by_split in cells.items()}
+    order = sorted(cells, key=lambda row: (shown.index(row[0]), _in_order(every_run[row][0], settings)))
+    in_order = sorted(titles, key=lambda split: titles[split])
+    header, rows = ["method", *settings, "seeds"], []
+    for row in order:
+        seeds = [str(len(cells[row][split])) for split in in_order if split in cells[row]]
+        values = [_settings_cell(every_run[row], name) for name in settings]
+        rows.append([row[0], *values, seeds[0] if len(set(seeds)) == 1 else ", ".join(seeds)])
+    for split, column in itertools.product(in_order, [name for name in columns if not name.startswith("settings.")]):
+        header.append(Heading(titles[split], column))
+        figures = [spread(cells[row].get(split, []), column) for row in order]
         if column.split(".")[-1] in HIGHER_IS_BETTER:
             figures = _mark_the_best(figures)
-        for row, figure in zip(rows, figures, strict=True):
-            row.append(figure)
+        for line, figure in zip(rows, figures, strict=True):
+            line.append(figure)
     return [header, *rows]
 
 
@@ -492,6 +698,7 @@ def render(rows: list[list[str]], style: str) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    print_in_utf8()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="*", type=Path, metavar="RUN")
     parser.add_argument("--format", choices=("text", "markdown", "latex", "csv"), default="text")

@@ -7,7 +7,6 @@ python figures.py k runs/vlc/* --out k.png                          # the estima
 python figures.py words runs/vlc/cub-vlc-seed0 --out words.png      # VLC's words, marked where attention exceeds 0.1
 """
 
-import argparse
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,12 +15,13 @@ import matplotlib
 
 from ssr2_vlc import files
 from ssr2_vlc.eval import mix_code, read_runs
+from ssr2_vlc.parsing import Parser
 from ssr2_vlc.run.figures import curves, k_estimates, sweep, tsne, words
 from ssr2_vlc.system import UserError, one_line_errors
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(description=__doc__)
     parser.add_argument("figure", choices=("sweep", "curves", "tsne", "k", "words"))
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     parser.add_argument("--out", type=Path, required=True)

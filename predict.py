@@ -5,20 +5,21 @@
 Of the run only its folder is needed. The pretrained encoders are loaded again by name.
 """
 
-import argparse
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import ssr2_vlc
+import ssr2_vlc.threads
+
 from ssr2_vlc import storage
 from ssr2_vlc.data import DataError
+from ssr2_vlc.eval import expanded
 from ssr2_vlc.inputs import photos
+from ssr2_vlc.parsing import Parser
+from ssr2_vlc.run.identity import MODELS
 from ssr2_vlc.run.writing import COLUMNS, write_predictions
 from ssr2_vlc.settings import CACHE_DIR, option
 from ssr2_vlc.system import one_line_errors
-
-ENCODERS = ("image_encoder", "text_encoder", "retriever", "encoders")
 
 
 def _check_out(out: Path, folder: Path) -> None:
@@ -51,19 +52,19 @@ def _readable(inputs: Sequence[str]) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(description=__doc__)
     parser.add_argument("run", type=Path, help="a finished run's folder")
     parser.add_argument("images", nargs="+", help="image files, or folders of them")
     parser.add_argument("--out", type=Path, required=True, help="the CSV to write")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--cache-dir", default=CACHE_DIR)
-    for name in ENCODERS:
+    for name in MODELS:
         parser.add_argument(option(name), help="where these weights are now, if they were local files and have moved")
     args = parser.parse_args(argv)
-    local = {name: value for name in ("device", "cache_dir", *ENCODERS) if (value := getattr(args, name))}
+    local = {name: value for name in ("device", "cache_dir", *MODELS) if (value := getattr(args, name))}
     with one_line_errors():
         _check_out(args.out, args.run)
-        paths = _readable(args.images)
+        paths = _readable(expanded(args.images))
         write_predictions(args.out, ssr2_vlc.load(args.run, **local).predict(paths))
         print(f"{len(paths):,} images: {args.out}")
 

@@ -106,19 +106,22 @@ def word_memory(captions: Path | str | Iterable[str], limit: int = 1_000_000) ->
 
 
 def without_names(entries: Sequence[str], names: Iterable[str], single_words: bool = False) -> list[str]:
-    """The entries that do not hold a class's name, or with `single_words` any word of it.
+    """The entries that are not a class's name or an attribute of it, as "lotus which has a long stem" is.
 
-    "001.Sooty_Albatross" counts as "sooty albatross".
+    "001.Sooty_Albatross" counts as "sooty albatross", and with `single_words` so does each of its words.
     """
     word_pattern = re.compile(rf"(?:[^\W_]|[{_marks()}])+")
 
     def plain(text: str) -> str:
         return " ".join(word_pattern.findall(clean(text).lower()))
 
-    phrases = {plain(re.sub(r"^\d+[._]", "", name)) for name in names}
-    phrases = {word for phrase in phrases for word in phrase.split()} if single_words else phrases
-    pattern = re.compile(rf"(?<!\S)({'|'.join(sorted(phrases - {''})) or '(?!)'})(?!\S)")
-    return [entry for entry in entries if not pattern.search(plain(entry))]
+    def subject(entry: str) -> str:
+        return plain(entry).removeprefix(TAG_PREFIX).partition(" which ")[0]
+
+    dropped = {plain(re.sub(r"^\d+[._]", "", name)) for name in names}
+    if single_words:
+        dropped |= {word for name in dropped for word in name.split()}
+    return [entry for entry in entries if subject(entry) not in dropped]
 
 
 # Retrieval and aggregation

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ssr2_vlc.threads  # noqa: F401
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -46,6 +48,7 @@ TEXTGCD = {  # which SSR²-GCD builds on. Its classifiers' gains are fixed, too
 @dataclass(frozen=True)
 class Settings(settings.WithRecipe):
     variants = ("textgcd",)
+    towers = ("image", "text")
     has_text = True
 
     retriever: str = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ssr2_vlc.threads  # noqa: F401
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -162,7 +164,7 @@ def views_and_words(run: Run[Settings]) -> tuple[Views, Words]:
 
 
 # §3.3. After each epoch, one Ward tree of the validation set's v is cut at every K (`cluster.estimate_k`). The cut that best
-# matches the labelled images gives that epoch's K and its accuracy. The best epoch's v is then clustered by k-means.
+# matches the labelled images gives that epoch's accuracy. The best epoch's v of the pool gives K in that way, and is clustered.
 
 
 def best_epoch(s: Settings, log: list[Record], holds_labels_out: bool) -> Record:

@@ -3,10 +3,11 @@
 #
 #   scripts/experiments.sh losses --data-root /data          # further flags go to every run
 #   DATASETS="cub pets" SEEDS=0 RUNS=runs scripts/experiments.sh main
+#   LIST=1 scripts/experiments.sh main > commands.txt        # run nothing, and list the training commands, one a line
 #
 # docs/reproducing.md maps each table and figure to an experiment.
 set -euo pipefail
-here=$(dirname "$0")/..
+here=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python}
 experiment=${1:-}
 extra=("${@:2}")
@@ -17,13 +18,30 @@ run() { # SCRIPT NAME FLAGS...: experiments that share a NAME share its runs
     for seed in ${SEEDS:-0 1 2}; do
       out=${RUNS:-runs}/$dataset-$2-seed$seed
       folders+=("$out")
-      "$python" "$here/train_$1.py" --dataset "$dataset" --seed "$seed" --out "$out" "${@:3}" ${extra[@]+"${extra[@]}"} >&2
+      command=("$python" "$here/train_$1.py" --dataset "$dataset" --seed "$seed" --out "$out" "${@:3}" ${extra[@]+"${extra[@]}"})
+      if [ -n "${LIST:-}" ]; then
+        printf '%q ' "${command[@]}"; echo
+      else
+        "${command[@]}" >&2
+      fi
     done
   done
 }
 ssr2() { run ssr2 "$@" --curves; }
 vlc() { run vlc "$@"; }
-figure() { "$python" "$here/figures.py" "$2" "${folders[@]}" "${@:3}" --out "${FIGURES:-figures}/$1.png"; }
+trains() { [[ -z ${LIST:-} && " ${extra[*]-} " != *" --fetch "* ]]; }
+figure() { # NAME KIND FLAGS...: of the runs so far, or of those on the dataset $on
+  trains || return 0
+  local shown=()
+  for folder in "${folders[@]}"; do
+    [[ -n ${on:-} && ${folder##*/} != "$on"-* ]] || shown+=("$folder")
+  done
+  "$python" "$here/figures.py" "$2" "${shown[@]}" "${@:3}" --out "${FIGURES:-figures}/$1.png"
+}
+paper_s() { # DATASET: the one that the paper shows, or if DATASETS leaves it out, their first
+  local chosen=(${DATASETS:-$datasets})
+  [[ " ${chosen[*]} " == *" $1 "* ]] && echo "$1" || echo "${chosen[0]}"
+}
 
 fine="cub scars pets flowers"
 six="cifar100 imagenet100 cub scars aircraft herbarium19"
@@ -42,8 +60,9 @@ case $experiment in
     ssr2 ssr2; ssr2 contrastive --representation contrastive
     ssr2 none-clip --representation none --alignment clip
     ssr2 contrastive-clip --representation contrastive --alignment clip
-    figure consistency curves --y rho_image,rho_text; figure tsne tsne
-    figure rank curves --y rank_old_image,rank_new_image
+    on=$(paper_s scars) figure consistency curves --y rho_image,rho_text
+    on=$(paper_s pets) figure tsne tsne
+    on=$(paper_s flowers) figure rank curves --y rank_old_image,rank_new_image
     ssr2 frozen --representation none --encoder-lr 0
     ssr2 none-cico --representation none --alignment cico
     ssr2 contrastive-cico --representation contrastive --alignment cico
@@ -80,7 +99,8 @@ case $experiment in
     columns=$(echo measures.frozen_{image,text}.{variance_ratio,silhouette} | tr ' ' ,)
     vlc vlc ;;
   vlc-inductive) datasets=$six columns=all,old,new,k,estimated_k.all,estimated_k.old,estimated_k.new,estimated_k.k
-    vlc vlc-inductive --inductive ;;
+    vlc vlc-inductive --inductive
+    vlc gcd-inductive --method gcd --inductive ;;
   vlc-losses) datasets=imagenet100
     vlc vlc; vlc vlc-unsupervised --supervised-weight 0
     for loss in infonce clip separate; do vlc "vlc-$loss" --cross-loss $loss; done ;;
@@ -103,6 +123,7 @@ case $experiment in
     for method in kmeans sskmeans ward; do vlc $method --method $method; done ;;
   *) echo "error: give one of these experiments:" $(sed -n 's/^  \([a-z-]*\)) datasets=.*/\1/p' "$0") >&2; exit 2 ;;
 esac
+trains || exit 0
 "$python" "$here/eval.py" "${folders[@]}" --columns "$columns" --format "${FORMAT:-text}"
 if [[ $experiment == vlc* && " ${extra[*]-}" != *" --captions"* ]]; then
   echo "VLC's words here are WordNet's nouns. The published figures use CC12M's captions: give --captions FILE for those."

@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar
 import platformdirs
 
 import ssr2_vlc
+from ssr2_vlc.eval import print_in_utf8
 from ssr2_vlc.settings import Common, option
 from ssr2_vlc.system import warn
 
@@ -24,6 +25,10 @@ _NOT_INHERITED = ("previous", "num_classes", "init_from")
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+        print_in_utf8()
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see --help)\n")
 
@@ -38,9 +43,7 @@ def _flags_of_all_methods() -> dict[str, bool]:
 
 
 def _parser(kind: type[Common], description: str | None) -> Parser:
-    parser = Parser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, argument_default=argparse.SUPPRESS
-    )
+    parser = Parser(description=description, argument_default=argparse.SUPPRESS)
     shown = kind.of({"dataset": "folder"})
     for name, flag in kind.flags().items():
         text = flag.help

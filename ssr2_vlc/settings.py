@@ -29,7 +29,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "epochs": 20,
     },
 }
-LOCAL = ("device", "cache_dir", "out", "export", "export_as", "name", "tensorboard")  # where a run happens, not what it is
+LOCAL = ("device", "cache_dir", "out", "export", "export_as", "name", "tensorboard", "fetch")  # these make no other run
 OF_A_STEP = "train_blocks batch_size views jitter lr encoder_lr cosine_encoder momentum weight_decay"
 _APART = ("method", "dataset", "seed", "data_root", "labelled", "unlabelled")  # never listed among a run's changes
 _PATHS = "data_root labelled unlabelled vocabulary cache_dir export out old_classes init_from previous split"
@@ -65,6 +65,7 @@ class Common:
     file: ClassVar[Path]  # in which the class is written
     variants: ClassVar[tuple[str, ...]] = ()  # further methods that the file runs, by --method
     without: ClassVar[str] = ""  # those of the flags below that the method does not have
+    towers: ClassVar[tuple[str, ...]] = ("image",)  # that it loads, for --fetch
     has_text: ClassVar[bool] = False  # or else a --retriever only names the new classes
     only_sorts: ClassVar[bool] = False  # it is quick: each round gets its own folder, and a new --vocabulary renames a run
 
@@ -80,7 +81,8 @@ class Common:
 
     device: str = flag("auto", "cpu, cuda, cuda:N or mps")
     cache_dir: str = flag(CACHE_DIR, "frozen encoders' outputs; runs can share it, and it can be deleted")
-    out: str = flag("", "the run's folder; by default runs/METHOD-DATASET-seedN")
+    out: str = flag("", "the run's folder; by default runs/METHOD-DATASET-seedN, with -2, -3… for further settings")
+    fetch: bool = flag(False, "download all that this command needs, and stop; it needs no GPU")
     export: str = flag("", "a new folder in which to lay the result out as class folders")
     export_as: str = flag("link", "how --export places each photo", ("link", "copy"))
     precision: str = flag("auto", "auto takes bf16 where the hardware has it, and fp16 trunks on other GPUs", _PRECISIONS)
@@ -154,7 +156,7 @@ class Common:
         for name in ("vocabulary", "old_classes", "split"):
             if getattr(self, name) and not os.path.isfile(getattr(self, name)):
                 return f"{option(name)} {getattr(self, name)} is not a file: check the path"
-        for name, source in self._texts().items():
+        for name, source in self._text_flags().items():
             if source not in ("wordnet", *LEXICON_SHA256) and not os.path.exists(source):
                 return f"{option(name)} {source} does not exist: check the path"
         if {"/", "\\"} & set(self.name):
@@ -184,7 +186,7 @@ class Common:
         for name in _PATHS.split():
             if getattr(self, name):
                 values[name] = os.path.abspath(os.path.expanduser(getattr(self, name)))
-        for name in ("image_encoder", "text_encoder", "retriever", *self._texts()):
+        for name in ("image_encoder", "text_encoder", "retriever", *self._text_flags()):
             value = getattr(self, name)
             if name in self.given and value != "wordnet" and os.path.exists(value):
                 values[name] = os.path.abspath(value)
@@ -223,13 +225,15 @@ class Common:
             settings = cls(**(settings.defaults() | chosen))
         return settings
 
-    def _texts(self) -> dict[str, str]:
+    def _text_flags(self) -> dict[str, str]:
         return {name: getattr(self, name) for name, x in self.flags().items() if x.is_text}
 
+    def texts(self) -> dict[str, str]:
+        """By their flags, the sources of text whose content, like the images', makes the run what it is."""
+        return ({} if self.only_sorts else {"vocabulary": self.vocabulary}) | self._text_flags()
+
     def text_files(self) -> list[str]:
-        """Those whose content, like the images', makes the run what it is."""
-        sources = ["" if self.only_sorts else self.vocabulary, *self._texts().values(), self.split]
-        return [source for source in sources if os.path.isabs(source)]
+        return [source for source in (*self.texts().values(), self.split) if os.path.isabs(source)]
 
     @property
     def reading(self) -> Reading:

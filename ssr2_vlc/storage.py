@@ -18,7 +18,7 @@ CHECKPOINT = "checkpoint.safetensors"
 RETRAIN = "restore it, or train again with another --out"
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> list[int]:
+def checksum(tensors: Mapping[str, Tensor]) -> list[int]:
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(repr((name, tensor.dtype, tuple(tensor.shape))).encode())
@@ -30,7 +30,7 @@ def save(file: Path, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) ->
     """Tensors and JSON-able facts, with a checksum of both."""
     content = {name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     content["facts"] = torch.frombuffer(bytearray(json.dumps({**facts, "format": FORMAT}).encode()), dtype=torch.uint8)
-    files.write(file, safetensors.torch.save(content | {"sha256": torch.tensor(_checksum(content), dtype=torch.uint8)}))
+    files.write(file, safetensors.torch.save(content | {"sha256": torch.tensor(checksum(content), dtype=torch.uint8)}))
 
 
 def _current(file: Path, facts: dict[str, Any]) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def _current(file: Path, facts: dict[str, Any]) -> dict[str, Any]:
 def load(file: Path, cure: str = "restore it, or train again") -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         tensors = safetensors.torch.load(file.read_bytes())
-        if tensors.pop("sha256").tolist() != _checksum(tensors):
+        if tensors.pop("sha256").tolist() != checksum(tensors):
             raise KeyError("sha256")
     except FileNotFoundError as error:
         raise UserError(f"{file} is missing: {cure}") from error

@@ -6,6 +6,7 @@ import math
 import os
 import platform
 import shutil
+import subprocess
 import sys
 import threading
 import warnings
@@ -30,7 +31,6 @@ R = TypeVar("R")
 
 _ALONE = threading.Lock()  # held while the first process works alone, so that it then waits for no other
 AHEAD = 2  # batches that are prepared while a GPU works
-CUDA_12 = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
 
 
 class UserError(ValueError):
@@ -44,6 +44,19 @@ def _first_line(problem: object) -> str:
     return (str(problem).strip() or type(problem).__name__).splitlines()[0].split(" Please ")[0][:200].rstrip(".")
 
 
+def _another_torch() -> str:
+    """How to get the build that suits this machine's GPU."""
+    try:
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        capability = float(subprocess.run(query, capture_output=True, text=True).stdout.split()[0])
+    except (OSError, ValueError, IndexError):
+        return "install the torch that https://pytorch.org/get-started/locally names for this GPU"
+    command = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl"
+    if capability >= 10:  # from the RTX 50 cards on
+        return f"with driver 580 or later, `{command}/cu130`"
+    return f"`{command}/cu126`"
+
+
 def _best_device() -> str:
     """A GPU that is there and cannot be used is an error, since the same run takes days on a CPU."""
     with warnings.catch_warnings(record=True) as told:
@@ -52,7 +65,7 @@ def _best_device() -> str:
             return "cuda"
     if told:
         cause = _first_line(told[0].message)
-        raise UserError(f"the GPU cannot be used ({cause}): update its driver, or `{CUDA_12}`, or give --device cpu")
+        raise UserError(f"the GPU cannot be used ({cause}): update its driver, or {_another_torch()}, or give --device cpu")
     return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
@@ -70,7 +83,7 @@ def choose_device(name: str) -> torch.device:
         cause = _first_line(error)
         cure = "give cpu, or leave the flag out"
         if "kernel image" in cause or "too old" in cause:  # a GPU or a driver that this build of torch has left behind
-            cure = f"`{CUDA_12}`, or give --device cpu"
+            cure = f"{_another_torch()}, or give --device cpu"
         raise UserError(f"--device {name} is not available here ({cause}): {cure}") from error
 
 
@@ -84,7 +97,7 @@ def choose_precision(device: torch.device) -> str:
 
 def why_no_gpu() -> str:
     if torch.version.cuda is None and shutil.which("nvidia-smi"):
-        return f"this torch was built without CUDA: `{CUDA_12}`"
+        return f"this torch was built without CUDA: {_another_torch()}"
     return "no GPU was found"
 
 
@@ -115,8 +128,8 @@ def reuse_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # the numbers of these two settings
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**30)
-        mallopt(mmap_threshold, 2**29)
+        if mallopt(mmap_threshold, 2**29):  # glibc before 2.35 refuses it, and the other setting alone is far slower than none
+            mallopt(trim_threshold, 2**30)
 
 
 def _in_a_thread(prepare: Callable[[T], R], items: Iterable[T], device: torch.device) -> Iterator[R]:

@@ -80,7 +80,7 @@ def record(stored: dict[str, Any]) -> dict[str, Any]:
         stored = _from_format_1(stored)
     if stored["format"] <= 2:
         stored = _from_format_2(stored)
-    return stored
+    return {"contents": {"data": stored["data"]}} | stored  # one hash of the images, their paths and the text
 
 
 def tensors(stored: dict[str, Tensor], facts: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:

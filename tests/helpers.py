@@ -26,6 +26,19 @@ ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 COLOURS = [(230, 30, 30), (30, 230, 30), (30, 30, 230), (230, 230, 30), (230, 30, 230), (30, 230, 230)]
 LAYERS = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 64}
+# The process dies without warning in the middle of writing its third checkpoint.
+DYING = """
+import itertools, os, signal
+from ssr2_vlc import files, storage
+from ssr2_vlc.run import experiment
+experiment.SLOW_CHECKPOINT = 1000
+write, writes = files.write, itertools.count(1)
+def dying(file, *parts, **options):
+    if file.name == storage.CHECKPOINT and next(writes) == 3:
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    write(file, *parts, **options)
+files.write = dying
+"""
 both_scripts = pytest.mark.parametrize("script", ["ssr2", "vlc"])
 
 

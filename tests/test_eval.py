@@ -88,11 +88,12 @@ def test_tables_average_seeds_only_and_name_unfinished_runs(tmp_path, capsys):
         return capsys.readouterr()
 
     out, err = show("csv")
-    head, main, ablation, _ = csv.reader(out.splitlines())
+    head, ablation, main, _ = csv.reader(out.splitlines())
     assert head[-1].startswith("published") and "unfinished" in err and "going" in err and "repeat of seed 1" in err
-    assert head[5:7] == ["all", "all std"] and float(main.pop(6)) == pytest.approx(2**0.5)
-    assert main[3:] == ["0 1", "30", "71", "78.3 ± 0.8 / 78.5 ± 1.2 / 78.2 ± 0.9 (SSR² A.6)"]
-    assert ablation[2:] == ["'--alignment clip", "2", "30", "10", "", "77.2 (SSR² B.9)"]
+    assert head[3:9] == ["alignment", "base_prompt", "seeds", "n", "all", "all std"]
+    assert float(main.pop(8)) == pytest.approx(2**0.5)
+    assert main[3:] == ["none", "A photo of a bird", "0 1", "30", "71", "78.3 ± 0.8 / 78.5 ± 1.2 / 78.2 ± 0.9 (SSR² A.6)"]
+    assert ablation[3:] == ["clip", "A photo of a bird", "2", "30", "10", "", "77.2 (SSR² B.9)"]
     assert "| 71.0 ± 1.4 |" in show("markdown").out and "71.0 ± 1.4" in show("text").out
     assert r"71.0 $\pm$ 1.4" in show("latex").out and r"a\_b\&c" in show("latex").out
     assert "finished run" in refusal(tables.main, [str(tmp_path / "going")])
@@ -106,7 +107,7 @@ def test_a_start_from_clusters_is_named_and_never_averaged_with_a_run_from_befor
     (tmp_path / "old/results.json").write_text(json.dumps(old))
     tables.main([*folders, "--columns", "all", "--mix-code"])
     before, now = capsys.readouterr().out.splitlines()[1:]
-    assert "--start" not in before and "80.0" in before and "--start clusters" in now and "90.0" in now
+    assert "clusters" not in before and "80.0" in before and "clusters" in now and "90.0" in now
 
 
 def test_a_wide_table_has_datasets_as_columns_and_the_best_in_bold(tmp_path, capsys):
@@ -152,7 +153,8 @@ def test_published_lists_dinov2_figures_and_names_the_datasets_it_knows(capsys):
 
 
 def test_every_published_row_of_our_methods_is_reached_by_its_flags():
-    for row in tables.published_rows():
+    first_quoted = {(row["method"], row["dataset"], row["flags"]): row for row in reversed(tables.published_rows())}
+    for row in first_quoted.values():
         if row["method"] in ("ssr2", "textgcd", "vlc", *handover.baselines()):
             script = "vlc" if row["method"] == "vlc" else "ssr2"
             s = parsed(script, ["--dataset", row["dataset"], "--method", row["method"], *row["flags"].split()])
@@ -171,6 +173,9 @@ def test_every_published_row_of_our_methods_is_reached_by_its_flags():
             "flowers --preset clip --retriever google/siglip2-base-patch16-224",
             "93.5 ± 0.4 / 93.3 ± 0.8 / 93.9 ± 1.0 (SSR² A.6, with the H/14 retriever)",
         ),
+        ("flowers --inductive", "-"),
+        ("flowers --num-classes auto", "-"),
+        ("flowers --num-classes 500", "-"),
         ("pets --preset clip --retriever ViT-L/14", "95.7 ± 0.2 / 95.1 ± 0.5 / 96.0 ± 0.4 (SSR² A.6, with the H/14 retriever)"),
     ],
 )
@@ -193,6 +198,7 @@ def test_a_csv_has_negative_numbers_as_numbers_and_a_wide_table_no_absolute_path
         ("facebook/dinov2-base", "71.5"),
         ("facebook/dinov2-with-registers-base", "-"),
         ("/models/dinov2", "-"),
+        ("/models/dino-vitb16", "60.3"),
     ],
 )
 def test_a_run_stands_only_beside_the_figure_of_its_own_backbone(encoder, expected):
@@ -202,3 +208,56 @@ def test_a_run_stands_only_beside_the_figure_of_its_own_backbone(encoder, expect
 
 def test_the_best_published_figure_on_cifar_100_is_hyp_simgcd_s():
     assert max(float(row["all"].split()[0]) for row in tables.published_rows() if row["dataset"] == "cifar100") == 91.5
+
+
+def test_the_right_weights_in_a_local_folder_stand_beside_their_published_figure():
+    chosen = parsed("ssr2", ["--dataset", "flowers", "--image-encoder", "/models/a.pt", "--retriever", "/models/b"])
+    fingerprints = {name: f"{fingerprint} False 1.0 3" for fingerprint, name in tables.KNOWN_WEIGHTS.items()}
+    contents = {"image_encoder": fingerprints["ViT-B/16"], "retriever": fingerprints["ViT-L/14"]}
+    result = {"settings": chosen.identity(), "changes": chosen.changes(), "contents": contents}
+    assert tables.published(result) == "92.4 (SSR² B.10)"
+
+
+def shown(capsys, folders, *flags):
+    tables.main([*folders, "--format", "markdown", *flags])
+    header, _, *rows = capsys.readouterr().out.splitlines()
+    return [line[2:-2].split(" | ") for line in [header, *rows]]
+
+
+@pytest.mark.parametrize("wide", [[], ["--wide"]])
+@pytest.mark.parametrize("columns", ["all", "settings.eps,all"])
+def test_what_a_sweep_varies_is_a_column_in_order_with_the_default(wide, columns, tmp_path, capsys):
+    values = ["--eps 10", "--eps 0.05", "", "--eps 2", "--eps 0.1"]
+    folders = [stored(tmp_path / str(i), f"--dataset digits --lr 1 {flag}", 50.0) for i, flag in enumerate(values)]
+    header, *rows = shown(capsys, folders, "--columns", columns, *wide)
+    (column,) = (i for i, title in enumerate(header) if title.endswith("eps"))
+    assert [row[column] for row in rows] == ["0.05", "0.1", "0.5", "2", "10"]
+    assert all("--lr 1" in str(row) and "--eps" not in str(row) for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "titles"),
+    [
+        ("--dataset folder --known-classes 2", "--dataset folder --known-classes 7", ["classes 2", "classes 7"]),
+        ("--split easy/split.csv", "--split hard/split.csv", ["easy/split", "hard/split"]),
+        ("--dataset cub", "--dataset cub --inductive", ["cub all", "cub --inductive all"]),
+        ("--dataset cub --split-seed 1", "--dataset cub --split-seed 2", ["seed 1", "seed 2"]),
+    ],
+)
+def test_a_wide_table_ranks_no_run_beside_one_on_another_split(first, second, titles, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("easy", "hard"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "split.csv").touch()
+    folders = [stored(tmp_path / "a", f"{first} --name a", 10.0), stored(tmp_path / "b", f"{second} --name b", 20.0)]
+    header, *rows = shown(capsys, folders, "--wide", "--columns", "all")
+    for title, cells in zip(titles, [["**10.0**", "-"], ["-", "**20.0**"]], strict=True):
+        (column,) = (i for i, cell in enumerate(header) if title in cell)
+        assert [row[column] for row in rows] == cells
+
+
+def test_a_run_with_contents_is_still_averaged_with_one_that_has_its_paths_alone(tmp_path):
+    runs = tables.read_runs(stored(tmp_path / str(seed), f"--dataset cub --seed {seed}", 1.0) for seed in range(3))
+    runs[1] |= {"contents": {"images": "x", "data_root": ""}}
+    runs[2] |= {"contents": runs[1]["contents"], "data": "elsewhere", "settings": runs[2]["settings"] | {"data_root": "/b"}}
+    assert [len(group) for group in tables.group(runs)] == [3]

@@ -50,10 +50,11 @@ def test_word_memory_streams_captions(tmp_path):
     assert rta.word_memory(iter(["red fox", "red"]), limit=1) == ["red"]
 
 
-def test_class_names_are_dropped_as_whole_words():
-    entries = ["a photo of a Sooty Albatross", "a photo of a catfish", "cat which has fur", "sooty"]
-    assert rta.without_names(entries, ["003.Sooty_Albatross", "cat"]) == ["a photo of a catfish", "sooty"]
-    assert rta.without_names(entries, ["003.Sooty_Albatross"], single_words=True) == entries[1:3]
+def test_only_a_class_s_own_tag_and_attributes_are_dropped():
+    kept = ["a photo of a Cat tractor", "a photo of a catfish", "lynx which has the ears of a cat"]
+    entries = [*kept, "a photo of a Sooty Albatross", "cat which has fur", "sooty"]
+    assert rta.without_names(entries, ["003.Sooty_Albatross", "cat"]) == [*kept, "sooty"]
+    assert rta.without_names(entries, ["003.Sooty_Albatross"], single_words=True) == [*kept, "cat which has fur"]
 
 
 def test_the_published_lexicon_is_checked_when_downloaded(tmp_path, monkeypatch):

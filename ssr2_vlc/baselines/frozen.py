@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ssr2_vlc.threads  # noqa: F401
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 

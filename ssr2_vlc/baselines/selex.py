@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import ssr2_vlc.threads  # noqa: F401
+
 import torch
 import torch.nn.functional as F
 from sklearn.cluster import KMeans

@@ -5,6 +5,7 @@ z = tower.tail(tower.trunk(pixels))          # the library's own embedding, not 
 """
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from ssr2_vlc.encoders.tower import Tower
 from ssr2_vlc.system import UserError
 
 USUAL = Reading()
+PATIENCE = 10  # seconds, after which the hub counts as out of reach
 
 
 def _is_timm_name(name: str) -> bool:
@@ -61,10 +63,35 @@ def _family(name: str) -> Callable[[str, Reading], dict[str, Tower]]:
     raise FileNotFoundError("found no config.json or open_clip_config.json")
 
 
+@functools.cache
+def _answers(hub_address: str) -> bool:
+    from huggingface_hub import get_session
+
+    try:
+        get_session().head(hub_address, timeout=PATIENCE)
+    except Exception:  # whichever library the hub's client is built on
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _offline_if_need_be(name: str) -> Iterator[None]:
+    """Without a network, transformers would try each file for half a minute before it took the one on disk."""
+    from huggingface_hub import constants
+
+    before = constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = before or not (os.path.isabs(name) or os.path.exists(name) or _answers(constants.ENDPOINT))
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
 @contextlib.contextmanager
 def _loading(name: str, flag: str, wanted: str = "a model that docs/backbones.md lists") -> Iterator[None]:
     try:
-        yield
+        with _offline_if_need_be(name):
+            yield
     except UserError:
         raise
     except Exception as error:  # the libraries raise many kinds
@@ -72,7 +99,7 @@ def _loading(name: str, flag: str, wanted: str = "a model that docs/backbones.md
         if os.path.exists(name):
             cure = f"give {flag} the whole model folder or file of {wanted}"
         elif isinstance(error, OSError | RuntimeError):
-            cure = f"check the name and the network, give {flag} a local copy"
+            cure = f"check the name and the network, or use --fetch where there is one, or give {flag} a local copy"
         else:
             cure = f"give {flag} {wanted}"
         if flag == "--retriever" and name != "ViT-L/14":

@@ -15,6 +15,7 @@ from ssr2_vlc.encoders.tower import Tower, fingerprint
 from ssr2_vlc.features.cache import Store
 from ssr2_vlc.features.retriever import Retriever
 from ssr2_vlc.features.towers import Features
+from ssr2_vlc.files import digest
 from ssr2_vlc.inputs.images import DECODING, Images, load_image
 from ssr2_vlc.settings import SIGLIP_2
 from ssr2_vlc.system import UserError, progress, say
@@ -36,7 +37,7 @@ class JoinedEncoders:
             self.towers.append(self._tower(name, int(size)))
         self.widths = [tower.tail.dim for tower in self.towers]
         key = [(fingerprint(tower.trunk), fingerprint(tower.tail), tower.size, tuple(tower.framing)) for tower in self.towers]
-        features.note_weights("encoders", " ".join(trunk for trunk, *_ in key))
+        features.note_weights("encoders", " ".join(trunk for trunk, *_ in key), digest(key))
         self.store = Store(features.cache_dir, "embeddings", key, features.device.type, DECODING)
         self.store.writable = features.keep
 

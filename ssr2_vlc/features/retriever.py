@@ -61,7 +61,7 @@ class Retriever:
         self.text_key = fingerprint(self.text.trunk), fingerprint(self.text.tail), device.type
         self.image_key = *map(fingerprint, parts), *self.text_key
         if not settings.only_sorts:  # such a run may be given another retriever, to be renamed
-            features.note_weights("retriever", self.image_key[0])
+            features.note_weights("retriever", *self.image_key[:-1], *self.framing)
 
     def keys(self, entries: Sequence[str]) -> Tensor:
         """Unit embeddings (len(entries), d) of a lexicon, on the device."""

@@ -63,7 +63,7 @@ class TextTrunk:
         self.dtype = sixteen_bits(precision)
         self.device = tower.tail.projection.device
         self.slow = tower.padded and self.device.type == "cpu"
-        self.store = Store(cache_dir, "prompts", fingerprint(tower.trunk)) if cache_dir and self.slow else None
+        self.store = Store(cache_dir, "prompts", fingerprint(tower.trunk), str(self.dtype)) if cache_dir and self.slow else None
         self.is_whole = tower.tail.block is None  # such a model gives one token for a text, and takes no mask
         self.widths = []  # the fixed ones
         self.stage: Callable[[Any], Tensor] = torch.as_tensor

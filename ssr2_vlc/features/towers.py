@@ -28,29 +28,32 @@ class Features:
         self.cache_dir = Path(settings.cache_dir).expanduser()
         self.device = system.choose_device(settings.device)
         self.precision = system.choose_precision(self.device) if settings.precision == "auto" else settings.precision
-        self.weights: dict[str, str] = {}  # fingerprints of what has been loaded, by setting
+        self.weights: dict[str, str] = {}  # fingerprints of the trunks that have been loaded, by setting
+        self.contents: dict[str, str] = {}  # and of those models' other parts, the last block's first
         self.expected: dict[str, str] = {}  # those that a finished run was trained with
 
     @functools.cached_property
     def autocast(self) -> Callable[[], torch.autocast]:
         return functools.partial(torch.autocast, self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
 
-    def note_weights(self, setting: str, weights: str) -> None:
+    def note_weights(self, setting: str, weights: str, *other_parts: object) -> None:
         if self.expected.get(setting, weights) != weights:
             name = getattr(self.settings, setting)
             raise UserError(f"{name} is not what this run was trained with: give {option(setting)} those weights")
         self.weights[setting] = weights
+        self.contents[setting] = " ".join(map(str, other_parts))
 
     def tower(self, kind: str, trains_projection: bool = False) -> Tower:
         """The "image" or the "text" tower, with gradients for its last blocks."""
         settings, setting = self.settings, f"{kind}_encoder"
         name = getattr(settings, setting)
         tower = loading.load_tower(name, kind, option(setting), settings.reading)
+        last_block = fingerprint(tower.tail)  # the same in any precision and with any --train-blocks
         tower.train_blocks(settings.train_blocks, f"--train-blocks {settings.train_blocks} does not suit {name}")
         tower.to(self.device, self.precision)
         for note in tower.notes:
             system.say(f"{option(setting)} {name} {note}")
-        self.note_weights(setting, fingerprint(tower.trunk))
+        self.note_weights(setting, fingerprint(tower.trunk), last_block, *tower.framing)
         tower.tail.projection.requires_grad_(trains_projection or tower.tail.block is None)
         if not settings.encoder_lr:
             tower.tail.requires_grad_(False)
@@ -84,8 +87,9 @@ class Features:
 
         all_tokens: a step computes every token of the last block, and so needs more room.
         """
-        encode = functools.partial(tower.encode, dtype=sixteen_bits(self.precision))
-        key = "tokens", *(fingerprint(part) for part in (tower.trunk, tower.frozen_tail) if part), self.device.type
+        dtype = sixteen_bits(self.precision)
+        encode = functools.partial(tower.encode, dtype=dtype)
+        key = "tokens", *(fingerprint(part) for part in (tower.trunk, tower.frozen_tail) if part), self.device.type, str(dtype)
         cached = self.cached(images, encode, key, tower.size, tower.framing, kept)
         if self.keep and resident and self.device.type == "cuda":
             cached.make_resident(self._room_on_gpu(cached.example, all_tokens))

@@ -1,6 +1,7 @@
 """The dataset that a run's settings name: downloading it, and dividing it into the sets that a run uses."""
 
 import contextlib
+import filecmp
 import http.client
 import os
 import shutil
@@ -23,6 +24,14 @@ from ssr2_vlc.system import R, T
 
 TIMEOUT = 60  # seconds of silence after which a download is given up
 CUB = "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz", "97eceeb196236b17998738112f37df78"  # and its MD5
+ARCHIVES = {  # of the datasets that download, below --data-root
+    "cub": "CUB_200_2011.tgz",
+    "cifar10": "cifar-10-python.tar.gz",
+    "cifar100": "cifar-100-python.tar.gz",
+    "aircraft": "fgvc-aircraft-2013b.tar.gz",
+    "pets": "oxford-iiit-pet/*.tar.gz",
+    "flowers": "flowers-102/102flowers.tgz",
+}
 IN_TORCHVISION = {
     "cifar10": "CIFAR10",
     "cifar100": "CIFAR100",
@@ -65,29 +74,33 @@ def _fetch(dataset: str, folder: Path) -> None:
 
 
 def _merge(source: Path, root: Path) -> None:
+    """No file is lost. An archive that is there stays, and any other file that differs is set aside as NAME.old."""
     for entry in source.iterdir():
         target = root / entry.name
         if entry.is_dir() and target.is_dir():
             _merge(entry, target)
-        elif not entry.is_symlink():
+        elif not target.exists():
+            entry.replace(target)
+        elif not entry.match("*.t*gz") and not filecmp.cmp(entry, target, shallow=False):
+            target.replace(f"{target}.old")
             entry.replace(target)
 
 
 def _download(dataset: str, root: Path) -> None:
     """It works in a scratch folder, because torchvision takes a cut-off archive or a half-unpacked folder for a whole one.
 
-    Archives that are in `root` already are tried first.
+    Archives that are in `root` already are tried first, as copies: torchvision overwrites one whose checksum is wrong.
     """
     spec, scratch = data.DATASETS[dataset], root / f".downloading-{dataset}"
-    archives = [*root.glob("*.t*gz"), *root.glob(f"{spec.layout.split('/')[0]}/*.t*gz")]
+    archives = list(root.glob(ARCHIVES[dataset]))
     for reused in [archives, []] if archives else [[]]:
         shutil.rmtree(scratch, ignore_errors=True)
         try:
             scratch.mkdir(parents=True)
             for archive in reused:
-                link = scratch / archive.relative_to(root)
-                link.parent.mkdir(exist_ok=True)
-                link.symlink_to(archive.absolute())
+                copy = scratch / archive.relative_to(root)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(archive, copy)
             _fetch(dataset, scratch)
             _merge(scratch, root)
             return
@@ -99,27 +112,36 @@ def _download(dataset: str, root: Path) -> None:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def load(settings: Common, train: bool = True) -> Split:
-    root, dataset = Path(settings.data_root), settings.dataset
+def _read(settings: Common, train: bool) -> Split:
     old_classes = data.read_class_names(Path(settings.old_classes)) if settings.old_classes else ()
+    known_classes, share = settings.known_classes or None, settings.labelled_share
+    return data.load_split(settings.dataset, settings.data_root, known_classes, train, old_classes, share, settings.split_seed)
 
-    def read() -> Split:
-        known_classes = settings.known_classes or None
-        return data.load_split(dataset, root, known_classes, train, old_classes, settings.labelled_share, settings.split_seed)
+
+def download(settings: Common) -> None:
+    """The dataset, if it has an address and is not whole in --data-root."""
+    root, dataset = Path(settings.data_root), settings.dataset
+    if dataset not in ARCHIVES or (settings.split and dataset not in splits.IN_ARCHIVES):
+        return
 
     def is_whole() -> bool:
         with contextlib.suppress(MissingData):
-            return all(os.path.exists(source) for source in read().sources if isinstance(source, str))
+            return all(os.path.exists(source) for source in _read(settings, True).sources if isinstance(source, str))
         return False
 
-    if settings.split and dataset not in splits.IN_ARCHIVES:
-        return splits.load(Path(settings.split), dataset, root, train)
-    if train and dataset in ("cub", *IN_TORCHVISION) and not system.on_first(is_whole):
+    if not system.on_first(is_whole):
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / f".{dataset}.lock"):  # of runs that start together, one downloads and the others wait
             if not is_whole():
                 _download(dataset, root)
-    return splits.load(Path(settings.split), dataset, root, train) if settings.split else read()
+
+
+def load(settings: Common, train: bool = True) -> Split:
+    if train:
+        download(settings)
+    if settings.split:
+        return splits.load(Path(settings.split), settings.dataset, Path(settings.data_root), train)
+    return _read(settings, train)
 
 
 def in_words(dataset: str, classes: Sequence[str]) -> list[str]:
@@ -131,19 +153,27 @@ def in_words(dataset: str, classes: Sequence[str]) -> list[str]:
     return [words.get(name, name) for name in classes]
 
 
+def _inductive(settings: Common, split: Split) -> Sets[Split]:
+    fifth, rest = np.split(np.random.RandomState(0).permutation(len(split.labels)), [len(split.labels) // 5])
+    lost = [label for label in range(len(split.old_classes)) if label not in split.labels[rest]]
+    moved = (split.labels[fifth, None] == np.array(lost)).any(1)  # a class's last labelled images stay in training
+    pool, validation = split.subset(np.sort(np.concatenate([rest, fifth[moved]]))), split.subset(np.sort(fifth[~moved]))
+    if not len(validation.labels) or pool.labels.min() >= 0:
+        raise DataError(f"--inductive cannot set a fifth of these {len(split.labels)} images aside: give more, or leave it out")
+
+    test = load(settings, train=False)
+    if further := [name for name in test.new_classes if name not in split.new_classes]:
+        system.warn(f"{len(further)} classes of the test split have no training image, and are scored as New: {further[:5]}")
+    return Sets(pool, validation, replace(test, labels=np.full_like(test.labels, -1)))
+
+
 def three_sets(settings: Common, split: Split, validates: bool) -> Sets[Split]:
     """The test split is the validation set only for a method that `validates`."""
     if settings.inductive:
-        fifth, rest = np.split(np.random.RandomState(0).permutation(len(split.labels)), [len(split.labels) // 5])
-        lost = [label for label in range(len(split.old_classes)) if label not in split.labels[rest]]
-        moved = (split.labels[fifth, None] == np.array(lost)).any(1)  # a class's last labelled images stay in training
-        test = load(settings, train=False)
-        unseen = replace(test, labels=np.full_like(test.labels, -1))
-        return Sets(split.subset(np.sort(np.concatenate([rest, fifth[moved]]))), split.subset(np.sort(fifth[~moved])), unseen)
+        return _inductive(settings, split)
     if validates and settings.dataset:
         with contextlib.suppress(MissingData):
             test = load(settings, train=False)
             if (test.labels >= 0).any() and all(not isinstance(x, str) or Path(x).exists() for x in test.sources[:1]):
                 return Sets(split, test, split)
-        system.say("no test split: validating on the training pool, by a fifth of its labels that training does not see")
     return Sets(split, split, split)

@@ -1,16 +1,19 @@
 """The images that a run is given, and their hash."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from ssr2_vlc import system
 from ssr2_vlc.data import DataError, Split
 from ssr2_vlc.files import digest
-from ssr2_vlc.inputs.datasets import Sets, three_sets
+from ssr2_vlc.inputs import copies, photos
+from ssr2_vlc.inputs.datasets import three_sets
 from ssr2_vlc.inputs.images import Images, content_hash
 from ssr2_vlc.settings import Common
+
+COMPARED = 100_000  # training images, up to which test images are compared with them by their looks too
 
 
 class Given:
@@ -34,7 +37,10 @@ class Given:
         self.splits = three_sets(settings, split, validates)
         self.k = _given_k(settings, self.splits.pool)
         self._hashes = hashes
-        self._listed = listed
+        self.images = self.splits.map(self._images)
+        self._listed = listed or self.splits.pool
+        self._listed_images = [self._images(listed)] if listed else list({id(part): part for part in self.images}.values())
+        self._leave_copies_out(settings)
 
     def _images(self, split: Split) -> Images:
         if self._hashes:
@@ -43,17 +49,60 @@ class Given:
             hashes = system.in_shares(lambda some: system.in_threads(content_hash, some, "reading images"), split.sources)
         return Images(split.sources, hashes, torch.from_numpy(split.labels))
 
-    @functools.cached_property
-    def images(self) -> Sets[Images]:
-        return self.splits.map(self._images)
+    def _leave_copies_out(self, settings: Common) -> None:
+        """A test image that is in the pool too would flatter the score. A benchmark's few stay, as its protocol has them."""
+        which = "scored" if settings.inductive else "validation"
+        test, images, pool = getattr(self.splits, which), getattr(self.images, which), self.images.pool
+        if images is pool:
+            return
+        training = [self.splits.pool, self.splits.validation] if settings.inductive else [self.splits.pool]
+        seen = {*pool.hashes, *(self.images.validation.hashes if settings.inductive else ())}
+        is_copy = np.array([content in seen for content in images.hashes])
+        is_benchmark = settings.dataset != "folder" and not settings.split
+        if settings.dataset == "folder" and settings.inductive and len(pool.hashes) <= COMPARED:
+            is_copy |= system.on_first(lambda: _are_copies(test.paths, [path for part in training for path in part.paths]))
+        if not is_copy.any():
+            return
+
+        found = f"{is_copy.sum():,} of the {len(is_copy):,} test images are copies of training images"
+        found += f", such as {test.paths[is_copy.argmax()]}"
+        if is_benchmark:
+            system.warn(f"{found}: they stay, as in the benchmark's protocol")
+            return
+        if is_copy.all() and settings.inductive:
+            raise DataError(f"{found}: give a test split of other images")
+        system.warn(f"{found}: they are left out")
+        rest = test.subset(np.flatnonzero(~is_copy))
+        if not settings.inductive and not (rest.labels >= 0).any():  # too few are left to validate
+            self.splits, self.images = self.splits.without_validation(), self.images.without_validation()
+            return
+        self.splits = self.splits._replace(**{which: rest})
+        self.images = self.images._replace(**{which: self._images(rest)})
+
+    def contents(self) -> dict[str, str]:
+        """Hashes that no path enters: of the "images" that are trained on and scored, and of those for "validation"."""
+
+        def of(split: Split, images: Images) -> str:
+            hidden = [None if column is None else column.tolist() for column in (split.truth, split.groups)]
+            return digest(images.hashes, split.labels.tolist(), split.old_classes, hidden)
+
+        hashes = self.splits.map(of, self.images)
+        listed = self._listed_images[0]  # which has a person's junk, and labels that conflict
+        return {"images": digest(hashes.pool, hashes.scored, of(self._listed, listed)), "validation": hashes.validation}
 
     def digest(self, text_files: Sequence[str]) -> str:
-        """Of the images, their labels, and the content of these files."""
-        pool, distinct = self.splits.pool, list({id(part): part for part in self.images}.values())
-        if self._listed:
-            pool, distinct = self._listed, [self._images(self._listed)]
-        texts = list(map(content_hash, text_files))
-        return digest([(part.hashes, part.labels.tolist()) for part in distinct], texts, pool.paths, pool.old_classes)
+        """One hash of the images, their labels and paths, and the content of these files."""
+        images = [(part.hashes, part.labels.tolist()) for part in self._listed_images]
+        return digest(images, list(map(content_hash, text_files)), self._listed.paths, self._listed.old_classes)
+
+
+def _are_copies(paths: Sequence[str], others: Sequence[str]) -> np.ndarray:
+    """Which of these photos are among the others, though shrunk or compressed anew. One that cannot be read is not."""
+    hashes, looks, _ = photos.readable([*others, *paths])
+    originals = copies.originals(torch.stack([looks[path] for path in hashes]), torch.zeros(len(hashes)))
+    original_of = dict(zip(hashes, originals.tolist(), strict=True))
+    taken = {original_of[path] for path in others if path in hashes}
+    return np.array([original_of.get(path) in taken for path in paths])
 
 
 def _given_k(settings: Common, pool: Split) -> int | None:

@@ -116,12 +116,16 @@ def finder(folder: Path) -> Callable[[str], str]:
 
 
 def _below_header(rows: Iterator[Row], headings: Sequence[str]) -> tuple[list[str], Iterator[Row]]:
-    """The header's headings, if there is one, and the rows after it. Only a title, narrower or set apart, can stand above it."""
+    """The header's headings, if there is one, and the rows after it.
+
+    Only a title, narrower or set apart, can stand above it, and none above a plain list's.
+    """
     head = list(itertools.islice(rows, 5))
     for i, (number, cells) in enumerate(head):
         narrower = all(sum(map(bool, above)) < sum(map(bool, cells)) for _, above in head[:i])
+        is_set_apart = sum(map(bool, cells)) > 1 and number > head[i - 1][0] + 1
         found = [heading(cell) for cell in cells]
-        if set(found) & set(headings) and (narrower or number > head[i - 1][0] + 1 or cells[0].casefold() == "name"):
+        if set(found) & set(headings) and (narrower or is_set_apart):
             return found, itertools.chain(head[i + 1 :], rows)
     return [], itertools.chain(head, rows)
 

@@ -1,12 +1,10 @@
 """The seam behind which a person's photos, --previous and --export stand. A benchmark's run has no `Round`."""
 
-import itertools
 import os
 import re
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssr2_vlc import files, system, upgrade
+from ssr2_vlc import files, system
 from ssr2_vlc.discovery.fitting import Answers
 from ssr2_vlc.features.cache import Store
 from ssr2_vlc.inputs import copies, datasets, photos
 from ssr2_vlc.inputs.datasets import Sets
 from ssr2_vlc.inputs.given import Given
 from ssr2_vlc.inputs.images import DECODING, MAX_PIXELS, Images, content_hash
-from ssr2_vlc.parsing import BASELINES, ROOT, S
+from ssr2_vlc.parsing import BASELINES, ROOT
 from ssr2_vlc.review import exporting
 from ssr2_vlc.review.previous import Previous, known_photos
 from ssr2_vlc.review.report import Review
@@ -80,23 +78,6 @@ class Round:
         if settings.export:
             in_use = [Path(settings.out), Path(settings.cache_dir)]
             system.on_first(lambda: exporting.check_export(Path(settings.export), self.split, in_use))
-
-    def in_free_folder(self, settings: S) -> S:
-        """Without --out, each round on a collection gets its own folder: the default one, then the same with -2, -3…"""
-        if settings.out != settings.default_folder() or not (settings.previous or settings.only_sorts):
-            return settings
-        data_hash = self.given.digest(settings.text_files())
-        for number in itertools.count(1):
-            candidate = replace(settings, out=settings.out + f"-{number}" * (number > 1))
-            file = Path(candidate.out) / "config.json"
-            if not system.on_first(file.exists):
-                break
-            stored = read_json(file)
-            has_these_settings = settings.of(stored["settings"]).identity() == upgrade.as_begun(candidate, stored).identity()
-            if has_these_settings and stored["data"] == data_hash:
-                break
-        self.settings = candidate
-        return candidate
 
     def renames(self) -> bool:
         """Whether the finished run is given another --vocabulary, for which its files are written again."""

@@ -5,6 +5,7 @@ The hidden labels stop here. A method reads `Images`, which have none, and only 
 
 import contextlib
 import importlib.util
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from ssr2_vlc import storage, system, training
 from ssr2_vlc.encoders.tower import Tower
+from ssr2_vlc.features import fetching
 from ssr2_vlc.features.cache import CachedImages
 from ssr2_vlc.features.retrieval import RetrievedText
 from ssr2_vlc.features.towers import Features
@@ -26,6 +28,7 @@ from ssr2_vlc.parsing import S
 from ssr2_vlc.review.rounds import Round, is_a_round
 from ssr2_vlc.run import clustering, scoring, writing
 from ssr2_vlc.run.folder import Folder
+from ssr2_vlc.run.identity import Identity
 from ssr2_vlc.run.init_from import FirstStage
 from ssr2_vlc.run.outcome import Outcome
 from ssr2_vlc.settings import option
@@ -49,10 +52,12 @@ class Run(Generic[S]):
         self.known_classes = self._given.splits.pool.old_classes
         self.k = self._given.k
 
-        self.folder = Folder(self.round.in_free_folder(settings) if self.round else settings)
-        cleanup.callback(self.folder.lock.release)
-        self.folder.open(self._given)
+        self.folder = Folder(settings, Identity(settings, self._given))
+        cleanup.callback(self.folder.release)
+        self.folder.open()
         self.settings = self.folder.settings
+        if self.round:
+            self.round.settings = self.settings
         self.finished = self.folder.finished and not (self.round and self.round.renames())
         if self.finished:
             say(f"{self.folder.path} is finished")
@@ -64,7 +69,10 @@ class Run(Generic[S]):
         self.features.precision = self.folder.stored.get("precision", self.features.precision)  # auto may choose another here
         self.has_curves = settings.curves and bool(settings.dataset)
         self.inherited: dict[str, list[int]] = {}  # the classes that each classifier has from --init-from
-        self._first_stage = FirstStage(Path(settings.init_from), self.known_classes) if settings.init_from else None
+        self._first_stage = None
+        if settings.init_from:
+            self._first_stage = FirstStage(Path(settings.init_from), self.known_classes, self.folder.path)
+            self.folder.config["first_stage"] = self._first_stage.described()
         self._announce()
 
         self._board: Any = None  # TensorBoard's writer
@@ -141,7 +149,9 @@ class Run(Generic[S]):
     def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> int:
         """Load the checkpoint if there is one, and return the number of epochs done. Checkpoints then hold these two."""
         self._model, self._optimizer = model, optimizer
-        self.folder.claim(self.features.weights, self.features.precision)
+        self.folder.claim(self.features)
+        if self._first_stage:
+            system.on_first(self._first_stage.keep)
         done = self.folder.resume(model, optimizer)
         if done:
             say(f"going on after epoch {done}")
@@ -219,6 +229,10 @@ def start(settings: S, validates: bool = False) -> Iterator[Run[S]]:
     """
     system.reuse_freed_memory()
     with system.one_line_errors(), contextlib.ExitStack() as cleanup:
+        if settings.fetch:
+            fetching.fetch(settings)
+            say("all is fetched: give the same command without --fetch")
+            sys.exit(0)
         if settings.tensorboard and not importlib.util.find_spec("tensorboard"):
             raise UserError("--tensorboard needs a package: pip install tensorboard")
         if settings.vocabulary:

@@ -1,5 +1,6 @@
 """The papers' figures, from finished runs' results."""
 
+import itertools
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,11 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ssr2_vlc import data
-from ssr2_vlc.eval import Result, code, data_name, flags, group, lookup, method_name
+from ssr2_vlc.eval import Result, code, data_name, differences, flags, group, lookup, method_name
 from ssr2_vlc.inputs import datasets
 from ssr2_vlc.inputs.images import load_image
 from ssr2_vlc.review.report import colour, flatten
-from ssr2_vlc.settings import recorded
+from ssr2_vlc.settings import option, recorded
 from ssr2_vlc.storage import load
 from ssr2_vlc.system import UserError
 
@@ -34,13 +35,28 @@ _AXES = {
 _AXES |= {"all": "All (%)", "old": "Old (%)", "new": "New (%)", "nmi": "NMI (%)", "ari": "ARI (%)"}
 
 
-def label(result: Result, results: Sequence[Result], hidden: str = "") -> str:
-    """The data, the method, and the flags and the code that not all of the runs share."""
-    shared = set.intersection(*(set(flags(other)) for other in results))
-    own = [flag for flag in flags(result) if flag not in shared and flag.split()[0] != "--" + hidden.replace("_", "-")]
-    if len({code(other) for other in results if method_name(other) == method_name(result)}) > 1:
-        own.append(f"[code {code(result)}]")
-    return " ".join([data_name(result), method_name(result), *own])
+def label(run: Result, others: Sequence[Result], hidden: str = "", named: bool = True) -> str:
+    """The data, the method, and whatever not all of the runs share, but for the `hidden` setting. All are from `group`."""
+
+    def own_flags(of: Result) -> list[str]:
+        return flags(of, {hidden}, short=True)
+
+    shared = set.intersection(*(set(own_flags(other)) for other in others))
+    method = method_name(run) if named else run["settings"]["method"]
+    same_images = [other for other in others if other["facts"]["images"] == run["facts"]["images"]]
+    parts = [data_name(same_images[0]), method, *(flag for flag in own_flags(run) if flag not in shared)]
+    of_this_method = [other for other in others if other["settings"]["method"] == run["settings"]["method"]]
+    if len(set(map(code, of_this_method))) > 1:
+        parts.append(f"[code {code(run)}]")
+    alike = [other for other in of_this_method if (data_name(other), own_flags(other)) == (data_name(run), own_flags(run))]
+    if unseen := differences(run, alike, [option(hidden)]):
+        parts.append(f"[{unseen}]")
+    return " ".join(parts)
+
+
+def _labelled(results: Sequence[Result]) -> dict[str, list[Result]]:
+    groups = group(results)
+    return {label(runs[0], [other[0] for other in groups]): runs for runs in groups}
 
 
 def _panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure, Any]:
@@ -57,37 +73,51 @@ def _lines(series: dict[str, dict[str, list[tuple[float, list[float]]]]], x_name
             errors = [np.std(values, ddof=1) if len(values) > 1 else 0 for values in seeds]
             axes.errorbar(xs, [np.mean(values) for values in seeds], errors, marker="o", markersize=3, label=name)
         axes.set(xlabel=_AXES.get(x_name, x_name), ylabel=_AXES.get(y_name, y_name))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=x_name not in ("nu", "eps", "alpha")))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", fontsize=8, frameon=False)
     return figure
 
 
 def sweep(results: Sequence[Result], by: str, ys: Sequence[str]) -> Figure:
-    series: dict[str, Any] = {y: defaultdict(list) for y in ys}
+    """Runs that differ in this setting make one line, whatever their names, unless two names have one value of it."""
+    points = []
     for runs in group(results):
         x = lookup(runs[0], "k" if by == "num_classes" else f"settings.{by}")
-        for y in ys:
-            if x is None or None in (values := [lookup(run, y) for run in runs]):
-                raise UserError(f"{runs[0]['folder']} has no number for --by {by} or --y {y}: give a numeric setting and a score")
-            series[y][label(runs[0], results, by)].append((x, values))
-    return _lines(series, by)
+        if x is None or any(lookup(run, y) is None for run in runs for y in ys):
+            asked = f"--by {by} or --y {','.join(ys)}"
+            raise UserError(f"{runs[0]['folder']} has no number for {asked}: give a numeric setting and a score")
+        points.append((x, runs))
+    firsts = [runs[0] for _, runs in points]
+    needs_names = len({(x, label(runs[0], firsts, by, named=False)) for x, runs in points}) < len(points)
+    named = needs_names or len(set(map(method_name, firsts))) == 1
+
+    series: dict[str, Any] = {y: defaultdict(list) for y in ys}
+    for (x, runs), y in itertools.product(points, ys):
+        series[y][label(runs[0], firsts, by, named)].append((x, [lookup(run, y) for run in runs]))
+    figure, values = _lines(series, by), sorted({x for x, _ in points})
+    for axes in figure.axes:
+        if values[-1] >= 10 * values[0] > 0:
+            axes.set_xscale("log")
+        axes.set_xticks(values, [f"{value:g}" for value in values])
+        axes.minorticks_off()
+    return figure
 
 
 def curves(results: Sequence[Result], ys: Sequence[str]) -> Figure:
     series: dict[str, Any] = {y: {} for y in ys}
-    for runs in group(results):
+    for name, runs in _labelled(results).items():
         for y in ys:
             if not all(run.get("curves") and all(record.get(y) is not None for record in run["curves"]) for run in runs):
                 raise UserError(f"{runs[0]['folder']} has no curve of {y}: train it with --curves, or give another --y")
             epochs = zip(*(run["curves"] for run in runs), strict=True)
-            series[y][label(runs[0], results)] = [(records[0]["epoch"], [record[y] for record in records]) for records in epochs]
+            series[y][name] = [(records[0]["epoch"], [record[y] for record in records]) for records in epochs]
     return _lines(series, "epoch")
 
 
 def tsne(results: Sequence[Result]) -> Figure:
     """The frozen embeddings, then each run's. Colours are the true classes."""
-    columns = [("frozen", results[0], "frozen_")] + [(label(runs[0], results), runs[0], "") for runs in group(results)]
+    columns = [("frozen", results[0], "frozen_")] + [(name, runs[0], "") for name, runs in _labelled(results).items()]
     figure, panels = _panels(2, len(columns), 3, 3.2)
     for column, (title, result, prefix) in zip(panels.T, columns, strict=True):
         kept = load(result["folder"] / "sample.safetensors")[0]
@@ -100,7 +130,8 @@ def tsne(results: Sequence[Result]) -> Figure:
 
 
 def k_estimates(results: Sequence[Result]) -> Figure:
-    groups = [runs for runs in group(results) if "estimated_k" in runs[0] or runs[0]["k_source"] == "estimated"]
+    by_name = _labelled([result for result in results if "estimated_k" in result or result["k_source"] == "estimated"])
+    groups = list(by_name.values())
     if not groups:
         raise UserError("none of these runs estimated K: give runs of train_vlc.py, or runs with --num-classes auto")
     figure, ((axes,),) = _panels(1, 1, 8, 1.2 + 0.7 * len(groups))
@@ -112,7 +143,7 @@ def k_estimates(results: Sequence[Result]) -> Figure:
     )
     axes.set(
         yticks=rows,
-        yticklabels=[textwrap.fill(label(runs[0], results), 40, break_on_hyphens=False) for runs in groups],
+        yticklabels=[textwrap.fill(name, 40, break_on_hyphens=False) for name in by_name],
         xlabel="K",
     )
     axes.margins(x=0.08)

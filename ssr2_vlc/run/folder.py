@@ -1,7 +1,11 @@
 """A run's folder on disk, and the rules for going on in it."""
 
+import glob
+import itertools
 import json
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic
 
@@ -10,67 +14,133 @@ from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from ssr2_vlc import files, system, upgrade
-from ssr2_vlc.inputs.given import Given
+from ssr2_vlc.features.towers import Features
 from ssr2_vlc.parsing import S
 from ssr2_vlc.run import source
-from ssr2_vlc.settings import option
+from ssr2_vlc.run.identity import MODELS, Identity, other_weights
+from ssr2_vlc.settings import recorded
 from ssr2_vlc.storage import CHECKPOINT, FORMAT, RETRAIN, flatten, load, prefixed, read_json, save, section, unflatten
-from ssr2_vlc.system import UserError, warn
+from ssr2_vlc.system import UserError, say, warn
 
 _OURS = """checkpoint.safetensors log.jsonl results.json predictions.csv report.html skipped.csv sample.safetensors
 embeddings.npz label_next.csv conflicts.csv per_class.csv"""
 
 
-class Folder(Generic[S]):
-    """Holds the folder for one command. Nothing in it is changed unless its settings, data and weights are this command's."""
+def _lock(path: Path) -> FileLock | None:
+    """The folder's lock, unless another process has it."""
+    path.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        return None
+    for leftover in path.glob(f".*.{'[0-9a-f]' * 8}.tmp"):  # of a write that a kill cut short
+        leftover.unlink()
+    return lock
 
-    def __init__(self, settings: S) -> None:
-        self.settings = settings
-        self.path = Path(settings.out)
-        self.log: list[dict[str, Any]] = []
-        self.lock = FileLock(self.path / ".lock")
-        if system.rank() == 0:
-            self._lock()
 
-    def _lock(self) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
+def _among_default_folders(identity: Identity) -> Path | None:
+    """The one that holds this command's run. It is named after the data's folder, which may have had another name then."""
+    settings, default = identity.settings, Path(identity.settings.out)
+    pattern = f"{glob.escape(settings.name or settings.method)}-*-seed{settings.seed}*/config.json"
+    for file in sorted(default.parent.glob(pattern)):
         try:
-            self.lock.acquire(blocking=False)
-        except Timeout as error:
-            raise UserError(f"another process is training in {self.path}: wait for it, or give another --out") from error
-        for leftover in self.path.glob(f".*.{'[0-9a-f]' * 8}.tmp"):  # of a write that a kill cut short
-            leftover.unlink()
+            stored = read_json(file)
+        except UserError:
+            if re.fullmatch(rf"{re.escape(default.name)}(-\d+)?", file.parent.name):  # it may be this one
+                raise
+            continue
+        its_default = Path(recorded(stored["settings"] | {"name": settings.name}).default_folder()).name
+        has_a_default_name = re.fullmatch(rf"({re.escape(default.name)}|{re.escape(its_default)})(-\d+)?", file.parent.name)
+        if has_a_default_name and not identity.difference(stored, file.with_name("results.json").exists()):
+            return file.parent
+    return None
 
-    def open(self, given: Given) -> None:
-        """Read what is stored, and refuse another run. `settings` become those that the run began with."""
+
+def _first_free(default: Path) -> tuple[Path, FileLock]:
+    """The default folder, or the same with -2, -3… It is locked first, since runs may start together."""
+    for number in itertools.count(1):
+        path = Path(f"{default}-{number}") if number > 1 else default
+        if (path / "config.json").exists() or not (lock := _lock(path)):
+            continue
+        if not (path / "config.json").exists():
+            break
+        lock.release()
+    if path != default:
+        say(f"{default} holds another run: this one goes into {path}")
+    return path, lock
+
+
+class Folder(Generic[S]):
+    """Holds the folder for one command. Nothing in it is changed unless its settings, data and weights are this command's.
+
+    settings: those that the run began with.
+    """
+
+    def __init__(self, settings: S, identity: Identity) -> None:
+        self._identity = identity
+        self._lock: FileLock | None = None
+        self.path = system.on_first(lambda: self._take(settings))
+        self.settings = replace(settings, out=str(self.path))
+        self.log: list[dict[str, Any]] = []
+
+    def _take(self, settings: S) -> Path:
+        """--out, or without that a folder of this run's own."""
+        path: Path | None = Path(settings.out)
+        if "out" not in settings.given or settings.out == settings.previous:
+            path = _among_default_folders(self._identity)
+        if not path:
+            path, self._lock = _first_free(Path(settings.out))
+            return path
+        self._lock = _lock(path)
+        if not self._lock:
+            raise UserError(f"another process is training in {path}: wait for it, or give another --out")
+        return path
+
+    def release(self) -> None:
+        if self._lock:
+            self._lock.release()
+
+    def open(self) -> None:
+        """Read what is stored, and refuse another run."""
         file, asked = self.path / "config.json", self.settings
         self.stored = system.on_first(lambda: read_json(file) if file.exists() else {})
         self.finished = system.on_first((self.path / "results.json").exists)
-        self.config: dict[str, Any] = {
-            "format": FORMAT,
-            "name": asked.name or self.stored.get("name", ""),
-            "settings": self.stored.get("settings", asked.identity()),
-            "changes": self.stored.get("changes", asked.changes()),
-            "texts": self.stored.get("texts", asked.text_files()),
-            "local": {"cache_dir": asked.cache_dir, "device": asked.device, "vocabulary": asked.vocabulary},  # for --previous
-            "commit": source.commit(),
-            "code": source.code_hash(asked.file),
-        }
         if self.stored:
+            self._refuse(self._identity.difference(self.stored, self.finished))
             self.settings = upgrade.as_begun(asked, self.stored)
-            self._check_settings()
             upgrade.tell(asked, self.settings, self.stored, self.finished)
-            self._check_code()
         elif taken := [name for name in _OURS.split() if (self.path / name).exists()]:
             raise UserError(f"{self.path} holds a {taken[0]} and no config.json: give another --out")
-        self.confirm("data", given.digest(self.config["texts"]), "images, labels or text files")
+        self.config = self._described()
+        if self.stored:
+            self._check_code()
 
-    def _check_settings(self) -> None:
-        before, asked = self.settings.of(self.stored["settings"]).identity(), self.settings.identity()
-        for name in ("method", "preset", "recipe", *before):  # those three explain most other differences
-            now = asked.get(name)
-            if before.get(name) != now:
-                raise UserError(f"{self.path} holds a run with {option(name)} {before[name]!r}, not {now!r}: give another --out")
+    def _refuse(self, difference: str) -> None:
+        if difference:
+            raise UserError(f"{self.path} holds a run {difference}: give another --out")
+
+    def _described(self) -> dict[str, Any]:
+        """config.json, but for the models. A stored run keeps its flags, except those that say where its files are."""
+        settings, stored = self.settings, self.stored
+        contents = stored.get("contents", {}) | self._identity.contents
+        contents.pop("data", None)
+
+        def kept(key: str, values: dict[str, Any]) -> dict[str, Any]:
+            of_the_run = {name: value for name, value in stored.get(key, values).items() if name not in contents}
+            return of_the_run | {name: value for name, value in values.items() if name in contents}
+
+        return {
+            "format": FORMAT,
+            "name": settings.name or stored.get("name", ""),
+            "settings": kept("settings", settings.identity()),
+            "changes": kept("changes", settings.changes()),
+            "local": {name: getattr(settings, name) for name in ("cache_dir", "device", "vocabulary")},  # for --previous
+            "commit": source.commit(),
+            "code": source.code_hash(settings.file),
+            "data": self._identity.given.digest(settings.text_files()),
+            "contents": contents,
+        }
 
     def _check_code(self) -> None:
         """A run that several versions of the code have trained records them all, joined by +."""
@@ -83,11 +153,6 @@ class Folder(Generic[S]):
             warn(f"the code has changed since {self.path} was begun: going on, and recording both versions")
             self.config["code"] = f"{before}+{now}"
 
-    def confirm(self, key: str, value: Any, what: str) -> None:
-        if self.stored and self.stored[key] != value:
-            raise UserError(f"{self.path} holds a run on other {what}: give another --out")
-        self.config[key] = value
-
     def check_finished(self) -> None:
         """A finished run's checkpoint may have been deleted for space, but must not be damaged unnoticed."""
         if (self.path / CHECKPOINT).exists():
@@ -95,10 +160,15 @@ class Folder(Generic[S]):
         else:
             warn(f"{self.path} has no {CHECKPOINT}, which predict.py needs: {RETRAIN}")
 
-    def claim(self, weights: Mapping[str, str], precision: str) -> None:
+    def claim(self, features: Features) -> None:
         """Write config.json, once the pretrained weights have proved to be the stored run's."""
-        self.confirm("weights", dict(weights), "pretrained weights or in another precision")
-        self.config["precision"] = precision
+        if self.stored:
+            self._refuse(other_weights(self.stored, features.weights, features.contents))
+        if not self.settings.only_sorts:  # a model that the run does not load may be anywhere
+            self.config["contents"] |= {name: "" for name in MODELS if name in self.settings.flags()}
+        self.config["contents"] |= features.contents
+        self.config["weights"] = dict(features.weights)
+        self.config["precision"] = features.precision
         if self.config != self.stored and system.rank() == 0:
             files.write_json(self.path / "config.json", self.config)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from scipy.optimize import linear_sum_assignment
@@ -9,22 +10,51 @@ from torch import Tensor, nn
 
 from ssr2_vlc.models import Classifier, ImagePrototype
 from ssr2_vlc.settings import Common, option, recorded
-from ssr2_vlc.storage import cluster_names, read_finished, section
+from ssr2_vlc.storage import CHECKPOINT, checksum, cluster_names, load, read_finished, save, section
 from ssr2_vlc.system import UserError, say
+
+COPY = "first-stage.safetensors"  # in the folder of an unfinished run
+_DESCRIBING = ("name", "code", "settings", "changes", "data", "contents", "weights", "first_stage")  # of a results.json
+
+
+def _read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A finished run's trained layers, and its results and predictor."""
+    result, tensors, predictor = read_finished(folder)
+    return section(tensors, "model.best") or section(tensors, "model"), {"result": result, "predictor": predictor}
+
+
+def fingerprint(folder: Path) -> str:
+    """Of a finished run's trained layers. Empty if the folder holds none."""
+    if not ((folder / "results.json").exists() and (folder / CHECKPOINT).exists()):
+        return ""
+    return bytes(checksum(_read(folder)[0])).hex()[:32]
 
 
 class FirstStage:
-    """The finished run of --init-from. `old_classes` are those of the run that starts from it."""
+    """The finished run of --init-from. `old_classes` and `own_folder` are those of the run that starts from it."""
 
-    def __init__(self, folder: Path, old_classes: Sequence[str]) -> None:
-        if not (folder / "results.json").exists():
-            raise UserError(f"--init-from {folder} is not a finished run: give the folder of a training command that has ended")
+    def __init__(self, folder: Path, old_classes: Sequence[str], own_folder: Path) -> None:
         self.folder = folder
-        self.result, tensors, self.predictor = read_finished(folder)
+        self._copy = own_folder / COPY
+        if self._copy.exists():
+            self.tensors, self._facts = load(self._copy, "delete it")
+        elif (folder / "results.json").exists():
+            self.tensors, self._facts = _read(folder)
+        else:
+            raise UserError(f"--init-from {folder} is not a finished run: give the folder of a training command that has ended")
+        self.result, self.predictor = self._facts["result"], self._facts["predictor"]
         self.settings = recorded(self.result["settings"])
         self.known = cluster_names(self.result)[: self.result["n_old"]]
         self.old_classes = list(old_classes)
-        self.tensors = section(tensors, "model.best") or section(tensors, "model")
+
+    def described(self) -> dict[str, Any]:
+        """What tables need to tell whether two first stages differ in more than their seeds."""
+        return {key: self.result[key] for key in _DESCRIBING if key in self.result}
+
+    def keep(self) -> None:
+        """So that the run can go on without the first stage's folder."""
+        if not self._copy.exists():
+            save(self._copy, self.tensors, self._facts)
 
     def _check_towers(self, settings: Common, weights: Mapping[str, str], precision: str) -> None:
         """A tail fits only the trunk that it was trained on. Fingerprints differ between precisions, and then names must do."""

@@ -1,6 +1,7 @@
 """Validation after each epoch, which gives K and the epoch that is kept, for a method that clusters its embedding."""
 
 import copy
+import functools
 import math
 import statistics
 from collections.abc import Callable
@@ -71,18 +72,25 @@ class Selection:
         self.best = copy.deepcopy(model)
         self.held: Tensor | None = None
         self.labels = run.pool.labels
-        if run.settings.epochs and views.images.validation is views.images.pool:
-            self.held = hold_out(self.labels, run.settings.seed)
-            self.labels = self.labels.masked_fill(self.held, -1)
+        self.validates_on_pool = views.images.validation is views.images.pool
+        if run.settings.epochs and self.validates_on_pool:
+            self._hold_labels_out()
 
-    def _validate(self, v: Tensor, rule: str) -> dict[str, float]:
-        run = self.run
-        labels, n_old = run.images.validation.labels, len(run.known_classes)
-        return system.on_first(lambda: validate(v, labels, self.held, n_old, run.settings.seed, rule))
+    def _hold_labels_out(self) -> None:
+        held = hold_out(self.labels, self.run.settings.seed)
+        if not held.any():
+            system.say("no test split, and no class has three labels to spare one: validating on the labels that training sees")
+            return
+        count = f"{held.sum():,} of its {(self.labels >= 0).sum():,} labels"
+        system.say(f"no test split: validating on the training pool, by {count}, which training does not see")
+        self.held = held
+        self.labels = self.labels.masked_fill(held, -1)
 
     def _record(self, epochs: int) -> None:
+        run, s = self.run, self.run.settings
         v = self.views.images.validation.embed(self.model.embed)
-        self.run.record(epochs, **self._validate(v, self.run.settings.k_rule))
+        labels, n_old = run.images.validation.labels, len(run.known_classes)
+        run.record(epochs, **system.on_first(lambda: validate(v, labels, self.held, n_old, s.seed, s.k_rule)))
 
     def _chosen(self) -> Record:
         return self.choose(self.run.folder.log, self.held is not None)
@@ -101,18 +109,27 @@ class Selection:
         latest = self.run.folder.log[-1]
         if self._chosen() is latest:
             self.best.load_state_dict(self.model.state_dict())
-        endings.record_curves(self.run, epochs, self.views, self.model.embed, latest["k"])
+        endings.record_curves(self.run, epochs, self.views, self.model.embed, latest["k"] if self.validates_on_pool else None)
+
+    def _k_by_rule(self, v: Tensor) -> dict[str, int]:
+        """The pool's K, from its embedding v at the best epoch. A test split may hold other classes than the pool does."""
+        run, s = self.run, self.run.settings
+        found = {}
+        for rule in ("silhouette", "accuracy"):
+            if rule == s.k_rule and self.validates_on_pool:  # every epoch has cut the pool's tree
+                found[rule] = self._chosen()["k"] if rule == "accuracy" else agreed_k(run.folder.log, self._chosen())
+            else:
+                estimate = functools.partial(estimate_k, v, run.pool.labels, len(run.known_classes), seed=s.seed, rule=rule)
+                found[rule] = system.on_first(estimate).k
+        return found
 
     def outcome(self, find: endings.Find, head: nn.Module | None = None) -> Outcome:
         """The best epoch's embedding, clustered. head: that epoch's layer after the tail, if `embed` has one."""
-        run, rule, chosen = self.run, self.run.settings.k_rule, self._chosen()
+        run, rule = self.run, self.run.settings.k_rule
         v = self.views.through(self.best.embed)
-        of_trees = chosen["k"] if rule == "accuracy" else agreed_k(run.folder.log, chosen)
-        estimate = of_trees
+        k_by_rule = self._k_by_rule(v.pool)
+        estimate = k_by_rule[rule]
         if clustering.is_adaptive(run.settings) and rule != "accuracy":
             estimate = run.estimate_k(v.pool)
         outcome = endings.by_clustering(run, self.views, v, find, Predictor(self.best.tails, head), estimate)
-
-        other_rule = "accuracy" if rule == "silhouette" else "silhouette"
-        k_by_rule = {rule: of_trees, other_rule: self._validate(v.validation, other_rule)["k"]}
-        return outcome._replace(summary={**outcome.summary, "best_epoch": chosen["epoch"], "k_by_rule": k_by_rule})
+        return outcome._replace(summary={**outcome.summary, "best_epoch": self._chosen()["epoch"], "k_by_rule": k_by_rule})

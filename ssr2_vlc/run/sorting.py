@@ -30,6 +30,7 @@ def _absolute(name: str) -> str:
 
 @dataclass(frozen=True)
 class Settings(Common):
+    towers = ()
     only_sorts = True
     without = f"{OF_A_STEP} epochs preset curves image_encoder text_encoder image_size inductive k_rule init_from tensorboard"
 
@@ -72,7 +73,7 @@ def _vocabulary(run: Run[Settings], encoders: JoinedEncoders, x: Tensor, rows: T
 def sort(run: Run[Settings]) -> Outcome:
     settings, pool, file = run.settings, run.pool, run.folder.path / storage.CHECKPOINT
     encoders = JoinedEncoders(run.features, settings.encoders)
-    run.folder.claim(run.features.weights, run.features.precision)
+    run.folder.claim(run.features)
     x = encoders.embed(pool)
 
     if not file.exists():  # a run that has clustered keeps its clusters, so that it can be renamed

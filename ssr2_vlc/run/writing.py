@@ -18,7 +18,7 @@ from ssr2_vlc.inputs.images import content_hash
 from ssr2_vlc.review import report
 from ssr2_vlc.review.naming import name_classes
 from ssr2_vlc.review.rounds import Round
-from ssr2_vlc.run import scoring
+from ssr2_vlc.run import init_from, scoring
 from ssr2_vlc.run.folder import Folder
 from ssr2_vlc.run.outcome import Outcome
 from ssr2_vlc.storage import FORMAT, cluster_names, read_json
@@ -158,6 +158,7 @@ def finish(folder: Folder[Any], given: Given, outcome: Outcome, this_round: Roun
     files.write(folder.path / "report.html", page.encode(errors="replace"))
     files.write_json(folder.path / "results.json", result)
     shutil.rmtree(folder.path / "curves", ignore_errors=True)
+    (folder.path / init_from.COPY).unlink(missing_ok=True)
 
 
 def summary(folder: Path, result: dict[str, Any]) -> str:

@@ -4,27 +4,14 @@ import errno
 import json
 import signal
 
+import numpy as np
 import pytest
 import torch
-from helpers import Finished, at_once, both_scripts, command, paint_classes, parsed, refusal, snapshot, succeed
+from filelock import FileLock
+from helpers import DYING, Finished, at_once, both_scripts, command, paint_classes, parsed, refusal, snapshot, succeed
 
 from ssr2_vlc import files, losses, storage
 from ssr2_vlc.features import cache
-from ssr2_vlc.run.folder import Folder
-from train_ssr2 import Settings
-
-# The process dies without warning in the middle of writing its third checkpoint.
-DYING = """
-import itertools, os, signal
-from ssr2_vlc import files
-from ssr2_vlc import storage
-write, writes = files.write, itertools.count(1)
-def dying(file, *parts, **options):
-    if file.name == storage.CHECKPOINT and next(writes) == 3:
-        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-    write(file, *parts, **options)
-files.write = dying
-"""
 
 
 @pytest.mark.parametrize(("script", "small"), [("ssr2", True), ("vlc", False)])
@@ -52,6 +39,7 @@ def test_a_killed_run_goes_on_to_the_unbroken_run_s_end(script, small, train, tm
 )
 def test_a_full_disk_stops_the_run_and_loses_nothing(script, flags, file, count, train, tmp_path, monkeypatch):
     monkeypatch.setattr("train_ssr2.WARM_UP", 1)
+    monkeypatch.setattr("ssr2_vlc.run.experiment.SLOW_CHECKPOINT", 1000)
     unbroken, write, seen = train(script, *flags.split()), files.write, []
 
     def filling(path, *parts, **options):
@@ -82,8 +70,8 @@ def test_a_finished_run_is_left_alone_and_other_settings_are_refused(script, tra
 
 
 def test_a_folder_in_use_or_of_other_files_is_refused(train, tmp_path):
-    holder = Folder(Settings(out=str(tmp_path / "busy")))
-    assert "another process" in refusal(train, "ssr2", out=holder.path)
+    with FileLock(tmp_path / "busy/.lock"):
+        assert "another process" in refusal(train, "ssr2", out=tmp_path / "busy")
     (tmp_path / "predictions.csv").write_text("mine")
     assert "no config.json" in refusal(train, "ssr2", out=tmp_path)
 
@@ -180,3 +168,11 @@ def test_two_processes_give_one_process_s_loss_and_gradients(script, train, tmp_
         storage.section(two.tensors, "optimizer.state"), storage.section(one.tensors, "optimizer.state"), atol=1e-5, rtol=0
     )
     assert [row["cluster"] for row in two.predictions] == [row["cluster"] for row in one.predictions]
+
+
+def test_a_backbone_that_is_not_split_has_its_own_entries_in_each_precision(cold, weights):
+    def tokens(precision):
+        flags = "--image-encoder", weights / "resnet", "--precision", precision, "--method", "kmeans", "--retriever", ""
+        return np.load(cold("vlc", *flags).folder / "embeddings.npz")["image"]
+
+    np.testing.assert_allclose(tokens("bf16"), tokens("fp32"), atol=0.02)

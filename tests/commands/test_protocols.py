@@ -1,14 +1,17 @@
 """Other splits than the benchmarks': long tails, domains, classes without a label, test sets, and stages."""
 
 import csv
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from helpers import SHARED, paint_classes, read_csv, refusal
 from miniatures import miniature
+from PIL import Image
 from scipy.optimize import linear_sum_assignment
 
+from ssr2_vlc import data
 from ssr2_vlc.data import DataError
 from ssr2_vlc.inputs import splits
 
@@ -107,6 +110,9 @@ def test_a_split_finds_files_whose_accents_a_mac_wrote_apart(tmp_path):
         ("path,class,labelled\n0.png,a,1\n1.png,,0", "row 3: give a path and a class"),
         ("path,class,labelled\n0.png,a,1\n./0.png,a,0", "row 3: ./0.png is listed twice"),
         ("path,class,labelled\n0.png,a,1\nabsent.png,a,0", "row 3: .* give --data-root"),
+        ("path,class,labelled\n0.png,a,1\n1.png,NA,0", "row 3: give a path and a class"),
+        ("path,class,labelled,usage\n0.png,a,1,train\n1.png,a,0,test", "column `usage`"),
+        ("path,class,labelled,is_test\n0.png,a,1,0\n1.png,a,0,1", "column `is_test`"),
         ("path,class,labelled\n0.png,a,1", "both labelled and unlabelled"),
     ],
 )
@@ -154,3 +160,48 @@ def test_flowers_class_names_leave_the_lexicon(train, tmp_path, monkeypatch):
     flowers, flags = ["--dataset", "flowers", "--data-root", tmp_path], ["--drop-class-names", "--epochs", 0]
     assert train("ssr2", *flags, "--tags", tmp_path / "tags.csv", data=flowers).results["removed"]["tags"] == 2
     assert "--drop-class-names" in refusal(train, "ssr2", *flags, data=flowers)
+
+
+@pytest.mark.parametrize("heading", ["subset", "Partition"])
+def test_a_split_is_read_as_a_table_of_labels_is(heading, colours, tmp_path, capsys):
+    rows = ["0.png,Fox,1,train,x", "1.png,fox,0,train,x", "2.png,1,1,train,x", "3.png,1.0,0,train,x", "4.png,fox,1,test,x"]
+    (tmp_path / "split.csv").write_text("\n".join(["My split", "", f"path,class,labelled,{heading},notes", *rows]))
+    pool, test = (splits.load(tmp_path / "split.csv", "folder", colours / "train/class0", train) for train in (True, False))
+    assert (pool.old_classes, pool.new_classes, pool.truth.tolist(), len(test.paths)) == (["1", "fox"], [], [1, 1, 0, 0], 1)
+    assert capsys.readouterr().err.count("the column `notes` is not read") == 1
+
+
+def test_copies_of_training_images_are_not_scored(train, colours, tmp_path, capsys):
+    root = shutil.copytree(colours, tmp_path / "data")
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 255, (6, 6, 3), np.uint8)).resize((200, 200))
+    photo.save(root / "train/class1/large.png")
+    photo.resize((120, 120)).save(root / "test/class1/small.jpg", quality=90)
+    shutil.copy(root / "train/class0/0.png", root / "test/class0/copy.png")
+    flags = "vlc", "--method", "kmeans", "--inductive", "--data-root", root
+    assert len(train(*flags).predictions) == 24 and "2 of the 26 test images are copies" in capsys.readouterr().err
+    shutil.rmtree(root / "test")
+    shutil.copytree(root / "train", root / "test")
+    assert "49 of the 49 test images are copies" in refusal(train, *flags)
+
+
+def test_no_test_folder_is_dropped(train, colours, tmp_path, capsys):
+    root = shutil.copytree(colours, tmp_path / "data")
+    (root / "train/class4").rename(root / "train/class_4")
+    (root / "test/class4").rename(root / "test/Class 4")
+    shutil.rmtree(root / "train/class5")
+    assert data.load_split("folder", root, 3, train=False).new_classes == ["class3", "class_4", "class5"]
+    finished = train("vlc", "--method", "kmeans", "--inductive", "--data-root", root)
+    assert len(finished.predictions) == 24 and finished.results["all"] < 90 and "['class5']" in capsys.readouterr().err
+
+
+def test_four_images_are_too_few_to_be_inductive(train, tmp_path):
+    paint_classes(tmp_path / "data/train", 2, 2)
+    paint_classes(tmp_path / "data/test", 2, 2, seed=1)
+    assert "--inductive cannot" in refusal(train, "vlc", "--inductive", "--data-root", tmp_path / "data", "--known-classes", 1)
+
+
+@pytest.mark.parametrize("method", ["vlc", "kmeans"])
+def test_k_is_the_pool_s_whatever_the_test_split_holds(method, train, colours, tmp_path):
+    rows = rows_of(colours, range(6), range(3)) + rows_of(colours, range(3), range(3), ("test",))
+    flags = "--method", method, "--recipe", "paper", "--num-classes", "auto"
+    assert train("vlc", *flags, data=write_split(tmp_path / "split.csv", rows), small=True).results["k"] == 6

@@ -66,13 +66,14 @@ def test_the_fitted_weights_count_distance_against_a_merge_and_agreement_for_con
 
 
 def test_figures(shared_trainer, tmp_path):
-    ssr2 = [str(shared_trainer("ssr2", "--curves", "--eps", eps).folder) for eps in (0.2, 0.5)]
+    ssr2 = [str(shared_trainer("ssr2", "--curves", "--eps", eps, "--name", f"eps{eps}").folder) for eps in (0.2, 0.5)]
     vlc = [str(shared_trainer("vlc").folder)]
     runs = tables.read_runs(map(type(tmp_path), ssr2))
     assert drawing.sweep(runs, "eps", ["all"]).axes[0].lines[0].get_xydata().tolist() == [
         [0.2, runs[0]["all"]],
         [0.5, runs[1]["all"]],
     ]
+    assert drawing.sweep(runs, "eps", ["all"]).axes[0].get_xticks().tolist() == [0.2, 0.5]
     assert drawing.curves(runs, ["all"]).axes[0].lines[0].get_xydata()[-1].tolist() == [2, runs[0]["all"]]
     for kind, folders in {"sweep": ssr2, "curves": ssr2, "tsne": ssr2, "k": vlc, "words": vlc}.items():
         figures.main([kind, *folders, "--out", str(tmp_path / f"{kind}.png")])
@@ -97,4 +98,7 @@ def test_the_experiment_script_gives_every_run_to_its_script_which_checks_a_fini
     by_folder = {s.out: s for s in commands}
     assert all(s == by_folder[s.out] and s.epochs in (3, 0) for s in commands)
     assert str(tmp_path / "cub-ssr2-seed1") in by_folder and str(tmp_path / "cub-ssr2-seed0") in by_folder
+    for figure, dataset in {"consistency.png": "scars", "tsne.png": "pets"}.items():
+        (call,) = (call for call in calls if call[-1].endswith(figure))
+        assert {Path(part).name.split("-")[0] for part in call if "-seed" in part} == {dataset}
     assert len(names) == sum(call[0].endswith("eval.py") for call in calls) > 10

@@ -43,15 +43,16 @@ def test_the_result_comes_from_the_kept_epoch_s_weights(train, monkeypatch):
 
 
 @pytest.mark.parametrize(("rule", "expected"), [("silhouette", 7), ("accuracy", 4)])
-def test_k_is_the_median_of_the_epochs_near_the_best_or_by_the_paper_s_rule_the_best_s_own(rule, expected, train, monkeypatch):
-    epochs = iter([(3, 50), (7, 89), (4, 90), (9, 88), (3, 87), (5, 0)])  # the last is the other rule's
+def test_k_is_the_median_of_the_best_epochs_or_by_the_paper_s_rule_the_best_s_own(rule, expected, train, tmp_path, monkeypatch):
+    paint_classes(tmp_path / "data/train", 6, 8)
+    epochs = iter([(3, 50), (7, 89), (4, 90), (9, 88), (3, 87)])
 
     def validating(*_):
         k, score = next(epochs)
         return {"k": k, "validation": score, "standard_error": 2}
 
     monkeypatch.setattr(selection, "validate", validating)
-    results = train("vlc", "--epochs", 5, "--k-rule", rule, "--num-classes", "auto").results
+    results = train("vlc", "--epochs", 5, "--k-rule", rule, "--num-classes", "auto", "--data-root", tmp_path / "data").results
     assert results["k"] == results["k_by_rule"][rule]["k"] == expected
 
 
@@ -72,3 +73,12 @@ def test_no_label_that_was_trained_on_validates_and_all_labels_give_the_result(h
         assert held is None and torch.equal(trained_on, at_the_end)
     else:
         assert 4 <= held.sum() <= 8 and torch.equal(trained_on, at_the_end & ~held)
+
+
+def test_with_two_labels_a_class_the_run_says_that_none_is_held_out_and_keeps_the_first_best_epoch(train, tmp_path, capsys):
+    paint_classes(tmp_path / "sorted", 3, 2)
+    paint_classes(tmp_path / "inbox", 6, 8, seed=1)
+    photos = "--labelled", tmp_path / "sorted", "--unlabelled", tmp_path / "inbox"
+    finished = train("vlc", "--recipe", "paper", "--epochs", 3, data=photos, small=True)
+    assert {record["validation"] for record in finished.log} == {100} and finished.results["best_epoch"] == 1
+    assert "the labels that training sees" in capsys.readouterr().err

@@ -22,16 +22,18 @@ def test_an_old_driver_stops_the_run_with_its_cause_and_cure(train, monkeypatch)
 
     monkeypatch.setattr(torch.cuda, "is_available", too_old)
     message = refusal(train, "ssr2", "--device", "auto")
-    assert "too old (found version 12040)" in message and "cu126" in message and "--device cpu" in message
+    assert "too old (found version 12040)" in message and "torch" in message and "--device cpu" in message
 
 
-def test_a_gpu_that_torch_has_left_behind(monkeypatch):
+@pytest.mark.parametrize(("capability", "build"), [("7.0", "cu126"), ("12.0", "cu130"), ("", "pytorch.org/get-started")])
+def test_a_gpu_that_torch_has_no_kernels_for_is_told_its_own_build(capability, build, monkeypatch):
     def no_kernel(*args, **kwargs):
         raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nCUDA kernel errors might")
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "ones", no_kernel)
-    with pytest.raises(UserError, match=r"no kernel image.*cu126"):
+    monkeypatch.setattr(system.subprocess, "run", lambda *args, **options: SimpleNamespace(stdout=capability))
+    with pytest.raises(UserError, match=f"no kernel image.*{build}"):
         system.choose_device("auto")
 
 
@@ -69,3 +71,12 @@ def test_the_first_process_works_on_all_cores_while_the_others_wait(monkeypatch)
     monkeypatch.setattr(system.dist, "broadcast_object_list", lambda objects: None)
     monkeypatch.setattr(system, "cores", lambda: threads + 1)
     assert system.on_first(torch.get_num_threads) == threads + 1 and torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize(("accepts", "expected"), [(True, [-3, -1]), (False, [-3])])
+def test_a_glibc_that_refuses_the_mmap_threshold_keeps_its_trim_threshold(accepts, expected, monkeypatch):
+    asked = []
+    monkeypatch.setattr(system.platform, "libc_ver", lambda: ("glibc", "2.31"))
+    monkeypatch.setattr(system.ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=lambda name, _: asked.append(name) or accepts))
+    system.reuse_freed_memory()
+    assert asked == expected

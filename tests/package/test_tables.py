@@ -3,15 +3,17 @@
 import os
 import unicodedata
 
+import numpy as np
 import pytest
-from helpers import paint_classes
+from helpers import paint, paint_classes
 
 from ssr2_vlc import rta
-from ssr2_vlc.data import DataError
+from ssr2_vlc.data import DataError, read_class_names
 from ssr2_vlc.inputs import photos
 from ssr2_vlc.inputs.labels import read_labels
 from ssr2_vlc.inputs.tables import captions, read_list
 
+rng = np.random.default_rng(0)
 VARIANTS = {
     "clean": lambda text: text,
     "semicolons": lambda text: text.replace(",", ";"),
@@ -50,7 +52,6 @@ def test_ordinary_variants_give_the_clean_file_s_result(variant, tmp_path):
         ("v.csv", "id,Common name\n1,robin\n2,wren\n"),
         ("v.csv", "1,robin\n2,wren\n"),
         ("v.csv", "Name\nrobin\nwren\n"),
-        ("v.txt", "My birds\n\nname\nrobin\nwren\n"),
         ("v.tsv", "robin\tErithacus, a thrush\nwren\tTroglodytes, small\n"),
     ],
 )
@@ -85,7 +86,7 @@ def test_only_the_caption_column_gives_words(tmp_path):
 
 def test_words_keep_their_vowel_marks():
     assert set(rta.word_memory(["लाल लोमड़ी", "นก สุนัขจิ้งจอก"])) == {"लाल", "लोमड़ी", "นก", "สุนัขจิ้งจอก"}
-    assert rta.without_names(["लाल किताब", "लाली", "लील"], ["लाल"]) == ["लाली", "लील"]
+    assert rta.without_names(["लाल", "लाली", "लील"], ["लाल"]) == ["लाली", "लील"]
 
 
 def test_labels_that_differ_in_case_are_one_class_and_a_line_says_so(tmp_path, capsys):
@@ -163,3 +164,27 @@ def test_a_whole_number_with_a_decimal_point_is_the_same_class(tmp_path):
 def test_paths_without_their_extension_are_refused_for_that(tmp_path):
     with pytest.raises(DataError, match="with its extension"):
         read_labels(saved(tmp_path, "id,label\nIMG_1,robin\nIMG_2,wren\n"))
+
+
+@pytest.mark.parametrize("read", [read_list, read_class_names])
+@pytest.mark.parametrize("name", ["list.txt", "list.csv"])
+@pytest.mark.parametrize("text", ["bottle\ncap\nlabel\ncork\n", "cat\ndog\n\ntag\nfox\n", "rank\nname\nnumber\n"])
+def test_only_a_first_line_is_a_plain_list_s_header(read, name, text, tmp_path):
+    assert read(saved(tmp_path, text, name)) == read(saved(tmp_path, f"\nName\n{text}", name)) == text.split()
+
+
+@pytest.mark.parametrize(
+    "header", ["File,RelativePath,DateTime,Species", "FileName,Card,DateTime,Species", "file,folder,DateTime,label"]
+)
+def test_a_folder_and_a_name_in_two_columns_make_the_path(header, tmp_path):
+    cards = ["", "card 2", "site\\card3"]
+    files = [paint(tmp_path / card.replace("\\", "/") / f"IMG_{i}.png", 0, rng) for card in cards for i in range(2)]
+    text = "".join(f"IMG_{i}.png,{card},2024-05-01,bird {number}\n" for number, card in enumerate(cards) for i in range(2))
+    assert read_labels(saved(tmp_path, f"{header}\n{text}")) == {str(file): f"bird {i // 2}" for i, file in enumerate(files)}
+
+
+def test_two_columns_of_folders_are_both_joined_and_a_missing_folder_s_labels_go_to_no_other_photo(tmp_path):
+    here, there = paint(tmp_path / "a.png", 0, rng), paint(tmp_path / "north/cam1/a.png", 0, rng)
+    assert read_labels(saved(tmp_path, "Camera,Station,File,Species\ncam1,north,a.png,fox\n")) == {str(there): "fox"}
+    labels = read_labels(saved(tmp_path, "File,RelativePath,Species\na.png,,fox\na.png,gone,owl\n"))
+    assert labels == {str(here): "fox", str(tmp_path / "gone/a.png"): "owl"}
