@@ -285,7 +285,8 @@ def estimate_k(
     it. Splitting new classes apart does not raise the accuracy, so finer cuts count as tied with that one if they lose at
     most one standard error, and at most a quarter of one class's labelled rows. The tie goes to the highest
     silhouette · K^p, which reads no label. The silhouette alone would rather join classes that look alike, so p is ¼.
-    Clear clusters need no such help: p falls to 0 as the best silhouette rises from ½ to 1.
+    Clear clusters need no such help: p falls to 0 as the best silhouette rises from ½ to 1. Nor does K count past a
+    tenth of the rows, where chance alone makes clusters look tight.
 
     K lies between the number of old classes and half the number of rows (5,000 at most). Past `limit` rows, the tree is
     built on a random sample.
@@ -314,5 +315,5 @@ def estimate_k(
             tied = [tied[i - 1] for i in np.unique(np.geomspace(1, len(tied), 100).round().astype(int))]
         values = silhouettes(x, [tree.cut(k) for k in tied])
         power = min(0.25, (1 - max(values)) / 2)
-        k = tied[int(np.argmax(values * np.power(tied, power)))]
+        k = tied[int(np.argmax(values * np.minimum(tied, len(x) / 10) ** power))]
     return Estimate(k, 100 * best / n, clusters.index_copy(0, rows, tree.cut(k)))

@@ -267,7 +267,7 @@ def group(results: Iterable[Result]) -> list[list[Result]]:
     for result in results:
         run = result | {"facts": at_paths.get(_key(facts(result)), facts(result))}
         by_seed = groups.setdefault(_key(run["facts"]), {})
-        if by_seed.setdefault(run["seed"], run) is not run:
+        if by_seed.setdefault(result["seed"], run) is not run:
             print(f"left out, as a repeat of seed {run['seed']}: {run['folder']}", file=sys.stderr)
     return [list(by_seed.values()) for by_seed in groups.values()]
 

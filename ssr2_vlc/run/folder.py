@@ -57,7 +57,7 @@ def _among_default_folders(identity: Identity) -> Path | None:
     return None
 
 
-def _first_free(default: Path) -> tuple[Path, FileLock]:
+def _first_free(default: Path) -> tuple[Path, FileLock | None]:
     """The default folder, or the same with -2, -3… It is locked first, since runs may start together."""
     for number in itertools.count(1):
         path = Path(f"{default}-{number}") if number > 1 else default
