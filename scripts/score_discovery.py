@@ -53,11 +53,13 @@ def messy(datasets: Datasets, name: str, task: Task, rng: np.random.Generator) -
     others = [split.sources for other, split in datasets.splits.items() if other != name]
     junk = [others[i % len(others)][rng.integers(len(others[i % len(others)]))] for i in range(n // 20 * bool(others))]
     more = datasets.embed(added + junk)
-    return Task(torch.cat([task.x, more]), F.pad(task.labels, (0, len(more)), value=-1), task.truth, len(junk))
+    pictures = [*task.sources, *added, *junk]
+    return Task(torch.cat([task.x, more]), F.pad(task.labels, (0, len(more)), value=-1), task.truth, pictures, len(junk))
 
 
 def by_discovery(task: Task, widths: list[int]) -> Figures:
-    _, answers, count, _ = fitting.fit(task.x, task.labels, None, widths=widths)
+    fit = task.fit(widths)
+    answers, count = fit.answers, fit.n_classes
     k, confidence = len(task.truth.unique()), answers.confidence[task.loose]
     figures = {
         "All": task.accuracy(answers.clusters),
@@ -119,9 +121,9 @@ TRIALS = {"unseen": unseen, "asking": asking, "growing": growing}
 
 def _runs(datasets: Datasets, name: str, condition: str, seed: int) -> Iterator[Figures]:
     rng, widths = np.random.default_rng(seed), datasets.encoders.widths
-    x, truth = datasets.rows(name)
+    whole = datasets.whole(name)
     for _ in range(INBOXES if condition == "inbox" else 1):
-        task = shaped(x, truth, condition if condition in SHAPES else "half", rng)
+        task = shaped(whole, condition if condition in SHAPES else "half", rng)
         if condition in TRIALS:
             yield TRIALS[condition](task, widths, rng)
         else:

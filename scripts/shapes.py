@@ -1,6 +1,7 @@
 """Collections of many shapes, made from labelled datasets: discovery is fitted and scored on them."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from torch import Tensor
 
 from ssr2_vlc import data
 from ssr2_vlc import eval as metrics
+from ssr2_vlc.discovery import fitting
 from ssr2_vlc.features.joined import JoinedEncoders
 from ssr2_vlc.features.towers import Features
+from ssr2_vlc.inputs.copies import comparing
 from ssr2_vlc.inputs.images import Images, content_hash
 from ssr2_vlc.run.sorting import Settings
 from ssr2_vlc.settings import CACHE_DIR
@@ -35,12 +38,18 @@ class Task(NamedTuple):
     x: Tensor
     labels: Tensor
     truth: Tensor  # of the first rows. Those after them are not scored
+    sources: Sequence[data.Source] = ()  # the rows' pictures
     n_junk: int = 0  # the last rows
 
     @property
     def loose(self) -> Tensor:
         """The rows that are scored."""
         return (self.labels[: len(self.truth)] < 0).nonzero()[:, 0]
+
+    def fit(self, widths: Sequence[int]) -> fitting.Fit:
+        """As discover.py does it."""
+        hints = fitting.Hints(are_alike=comparing(self.sources) if self.sources else None)
+        return fitting.fit(self.x, self.labels, None, widths=widths, hints=hints)
 
     def are_right(self, clusters: Tensor) -> Tensor:
         return torch.from_numpy(metrics.are_right(self.truth[self.loose], clusters[self.loose]))
@@ -83,15 +92,17 @@ def _counts(sizes: np.ndarray, shape: str, rng: np.random.Generator) -> tuple[np
     return kept, labelled.clip(min=1) * is_old
 
 
-def shaped(x: Tensor, truth: Tensor, shape: str, rng: np.random.Generator, most_classes: int | None = None) -> Task:
+def shaped(whole: Task, shape: str, rng: np.random.Generator, most_classes: int | None = None) -> Task:
     """The classes are shuffled, and up to `most_classes` of them are used."""
+    truth = whole.truth
     usable = np.flatnonzero(np.bincount(truth) > 1)
     members = [rng.permutation(np.flatnonzero(truth == c)) for c in rng.permutation(usable)[:most_classes]]
     kept, labelled = _counts(np.array([len(rows) for rows in members]), shape, rng)
     rows = np.concatenate([rows[:count] for rows, count in zip(members, kept, strict=False)])
     classes = torch.from_numpy(np.repeat(np.arange(len(kept)), kept))
     is_labelled = np.concatenate([np.arange(count) < labels for count, labels in zip(kept, labelled, strict=True)])
-    return Task(x[rows], classes.where(torch.from_numpy(is_labelled), -1), classes)
+    sources = [whole.sources[row] for row in rows] if whole.sources else ()
+    return Task(whole.x[rows], classes.where(torch.from_numpy(is_labelled), -1), classes, sources)
 
 
 def add_dataset_flags(parser: argparse.ArgumentParser) -> None:
@@ -119,6 +130,8 @@ class Datasets:
     def embed(self, sources: list[data.Source]) -> Tensor:
         return self.encoders.embed(Images(sources, list(map(content_hash, sources)), torch.zeros(0)))
 
-    def rows(self, name: str) -> tuple[Tensor, Tensor]:
-        """A dataset's embeddings (N, d) and classes (N,)."""
-        return self.embed(self.splits[name].sources), torch.tensor(self.splits[name].truth)
+    def whole(self, name: str) -> Task:
+        """With every image labelled."""
+        split = self.splits[name]
+        truth = torch.tensor(split.truth)
+        return Task(self.embed(list(split.sources)), truth, truth, split.sources)

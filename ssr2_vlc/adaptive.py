@@ -13,6 +13,7 @@ from torch import Tensor
 from ssr2_vlc import system
 from ssr2_vlc.cluster import BLOCK, SAMPLE, TEMPERATURE, class_means, sample, smooth
 from ssr2_vlc.discovery.fusion import Fusion
+from ssr2_vlc.discovery.left_out import labelled_rows, left_out_distances, within_classes
 from ssr2_vlc.features.views import Modal, Views
 from ssr2_vlc.run.clustering import ingredients
 from ssr2_vlc.run.endings import Voting
@@ -23,54 +24,11 @@ from ssr2_vlc.storage import prefixed
 # Whitening, and trust
 
 
-def _labelled_rows(labels: Tensor, most: int) -> Tensor:
-    rows = (labels >= 0).nonzero()[:, 0]
-    return rows[sample(len(rows), most)]
-
-
-def _within_classes(x: Tensor, labels: Tensor) -> tuple[Tensor, float]:
-    """S^-½ (d, d) of labelled rows x (n, d), and a, where S = a·Σ rrᵀ + λI is their within-class covariance shrunk towards I."""
-    d = x.shape[1]
-    means, sizes = class_means(x, labels, int(labels.max()) + 1)
-    residuals = (x - means[labels]).double()
-    scatter = residuals.T @ residuals
-    shrinkage = max(0.5, d / (d + len(x) - int((sizes > 0).sum())))
-    weight = (1 - shrinkage) * d / scatter.trace().clamp(min=1e-12)
-    values, vectors = torch.linalg.eigh(weight * scatter + shrinkage * torch.eye(d))
-    return (vectors * values.rsqrt() @ vectors.T).float(), float(weight)
-
-
 def whitening(h: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The mean (d,) and the matrix S^-½ (d, d), scaled to keep the embeddings' length, and so the size of their gradients."""
-    mean, rows = h.mean(0), _labelled_rows(labels, 5 * SAMPLE)
-    matrix = _within_classes(h[rows], labels[rows])[0]
+    mean, rows = h.mean(0), labelled_rows(labels, 5 * SAMPLE)
+    matrix = within_classes(h[rows], labels[rows])[0]
     return mean, matrix * h[rows].norm() / ((h[rows] - mean) @ matrix).norm().clamp(min=1e-6)
-
-
-def left_out_distances(x: Tensor, labels: Tensor, whiten: bool) -> tuple[Tensor, Tensor]:
-    """Squared distances (n, classes) from labelled rows to the class means, as they are without that row, and the rows' labels.
-
-    A row with no classmate cannot be left out, and is not among the n. A whitening would flatter the rows that it was fitted
-    on, so each is taken out of that too: S loses c·rrᵀ, with r the row's residual, and Sherman and Morrison give the inverse.
-    """
-    rows = _labelled_rows(labels, SAMPLE)
-    x, labels = x[rows], labels[rows]
-    weight = 0.0
-    if whiten:
-        matrix, weight = _within_classes(x, labels)
-        x = x @ matrix
-    means, sizes = class_means(x, labels, int(labels.max()) + 1)
-    has_classmate = sizes[labels] > 1
-    x, labels = x[has_classmate], labels[has_classmate]
-
-    residuals = x - means[labels]
-    stretch = (sizes[labels] / (sizes[labels] - 1))[:, None]  # of a row's distance to its own class's mean, once it has left
-    c = weight * stretch
-    along_residual = (residuals * x).sum(1, keepdim=True) - residuals @ means.T
-    correction = c / (1 - c * residuals.square().sum(1, keepdim=True))
-    distances = torch.cdist(x, means).square() + correction * along_residual.square()
-    distances = distances.scatter_reduce(1, labels[:, None], stretch.square(), "prod")
-    return distances.masked_fill(sizes == 0, torch.inf), labels
 
 
 def text_trust(image_right: Tensor, text_right: Tensor) -> float:
@@ -194,5 +152,5 @@ class Teacher(Voting):
             answers=answers,
             predictor=voted.predictor._replace(tensors=fit.model.tensors() | prefixed("means", fusion.means)),
             is_discovered=True,
-            summary={**voted.summary, **self.summary},
+            summary={**voted.summary, **self.summary, **fit.summary()},
         )

@@ -21,6 +21,7 @@ S = TypeVar("S", bound=Common)
 
 ROOT = Path(ssr2_vlc.__path__[-1]).resolve()  # the folder of the commands
 BASELINES = Path(__file__).resolve().with_name("baselines")
+SAVED_BY_REPORT = re.compile(r"labels-[0-9a-z]+\.csv")
 _NOT_INHERITED = ("previous", "num_classes", "init_from")
 
 
@@ -113,7 +114,7 @@ def parse(kind: type[S], argv: Sequence[str] | None = None, description: str | N
             inherited["data_root"] = os.path.dirname(given["split"]) or "."
     elif given.get("previous") and "dataset" not in given:
         inherited = _inherited(given["previous"], kind)
-    if re.fullmatch(r"labels-[0-9a-z]+\.csv", given.get("labelled", "")):
+    if SAVED_BY_REPORT.fullmatch(given.get("labelled", "")):
         given["labelled"] = _saved_by_browser(given["labelled"])
         if not os.path.exists(given["labelled"]):
             parser.error(f"{given['labelled']} is not here or among your downloads: press Save in the report, or give its path")

@@ -1,6 +1,7 @@
 """`Discovery`: these steps as a scikit-learn estimator."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, Self
@@ -21,27 +22,35 @@ def _untensored(x: Any) -> Any:
     return x
 
 
-def _is_missing(label: object) -> bool:
-    return label is None or str(label) in ("", "-1", "-1.0", "nan", "NA", "<NA>")
+NO_LABEL = {"", "-1", "-1.0", "none", "nan", "na", "n/a", "#n/a", "<na>", "null", "nat", "-", "?"}  # in any letter case
+FILLERS = (2**8 - 1, 2**16 - 1, 2**32 - 1, 2**64 - 1)  # -1, cast to an unsigned type
 
 
-def _check_fillers(ids: np.ndarray) -> None:
-    """PyTorch writes -100 for no label, and -1 cast to an unsigned type is that type's largest number."""
-    present = set(ids.tolist())
-    for filler in (-100, 2**8 - 1, 2**16 - 1, 2**32 - 1, 2**64 - 1):
-        if filler in present and filler - 1 not in present and (filler < 0 or -1 not in present):
-            raise ValueError(f"y holds {filler}, which seems to mean no label: write -1 there, in a signed type")
+def _as_text(label: object) -> str:
+    return label.decode() if isinstance(label, bytes) else str(label)
+
+
+def _check_fillers(labels: np.ndarray) -> None:
+    """Programs write -100, -999 or -2 for no label, and a cast may have turned such a number into text."""
+    texts = {_as_text(label).strip() for label in set(labels.tolist())}
+    present = {int(text.split(".")[0]) for text in texts if re.fullmatch(r"-?\d+(\.0*)?", text)}
+    for number in sorted(present - {-1}):
+        if number < 0 or (number in FILLERS and not present & {number - 1, -1}):
+            cure = "write -1 there, in a signed type, and number the classes from 0"
+            raise ValueError(f"y holds {number}, which seems to mean no label: {cure}")
 
 
 def _read_labels(y: ArrayLike | Tensor) -> tuple[np.ndarray, Tensor]:
     """The known classes, which are whole numbers or names, and each row's place among them or -1."""
+    if np.ma.isMaskedArray(y):
+        y = np.ma.asarray(y, dtype=object).filled(-1)
     given = column_or_1d(np.asarray(_untensored(y), dtype=object), warn=True)
-    is_known = np.array([not _is_missing(label) for label in given], dtype=bool)
+    _check_fillers(given)
+    is_known = np.array([_as_text(label).strip().casefold() not in NO_LABEL for label in given], dtype=bool)
     values = given[is_known]
-    if any(isinstance(label, str) for label in values):
-        values = values.astype(str)
+    if any(isinstance(label, str | bytes) for label in values):
+        values = np.array(list(map(_as_text, values)))
     elif all(isinstance(label, Real | np.bool_) and label % 1 == 0 for label in values):
-        _check_fillers(given)
         values = values.astype(np.int64)
     else:
         raise ValueError("Unknown label type: y must hold whole numbers or names, and -1 where there is no label")
@@ -67,12 +76,15 @@ class Discovery(ClusterMixin, BaseEstimator):
     labels_ (N,): a known class keeps its id or name from y, and new classes get further ids, or names like "cluster 7".
         An outlier gets its nearest class.
     classes_: all of those. n_classes_ counts them, and n_classes_range_ is the plausible range.
-    confidence_ (N,): the chance that labels_ is right.
+    confidence_ (N,): the chance that labels_ is right. A given label has 1, unless it fits its class badly.
+    labels_predicted_: the share of the labels that the others predict, or None if they are too few to say.
     outliers_ (N,): true where a row seems to belong to no class.
     second_ (N,): the next likeliest class; -1 or "" if there is none.
     duplicate_of_ (N,): the row that stands for this row's burst of near-duplicates, or -1.
     block_weights_: each block's share.
     """
+
+    _varies: Any = slice(None)  # the columns that count
 
     def __init__(self, n_classes: int | None = None, random_state: Any = 0, blocks: Sequence[int] | None = None) -> None:
         self.n_classes = n_classes
@@ -80,9 +92,19 @@ class Discovery(ClusterMixin, BaseEstimator):
         self.blocks = blocks
 
     def _rows(self, X: ArrayLike | Tensor, reset: bool) -> Tensor:
-        return torch.from_numpy(
-            validate_data(self, _untensored(X), reset=reset, dtype=np.float32, order="C", force_writeable=True)
-        )
+        if np.ma.is_masked(X):
+            raise ValueError("X has masked values: fill them in, or leave their rows out")
+        x = validate_data(self, _untensored(X), reset=reset, dtype=np.float32)
+        if reset:  # a constant column says nothing, and would yet shrink every angle
+            self._varies = (x != x[0]).any(0) | (x == x[0]).all()
+        return torch.from_numpy(np.ascontiguousarray(x[:, self._varies]))
+
+    def _widths(self) -> list[int]:
+        """Of the blocks, without their constant columns."""
+        blocks = [self.n_features_in_] if self.blocks is None else list(self.blocks)
+        if not all(isinstance(width, Integral) and width > 0 for width in blocks) or sum(blocks) != self.n_features_in_:
+            raise ValueError(f"blocks must be whole numbers that add up to the {self.n_features_in_} columns of X")
+        return [int(part.sum()) for part in np.split(self._varies, np.cumsum(blocks)[:-1])]
 
     def _check(self, x: Tensor, labels: Tensor) -> None:
         if len(labels) != len(x):
@@ -92,8 +114,6 @@ class Discovery(ClusterMixin, BaseEstimator):
         least, most = max(1, int(labels.max()) + 1), int(labels.max() + 1 + (labels < 0).sum())
         if self.n_classes is not None and not (isinstance(self.n_classes, Integral) and least <= int(self.n_classes) <= most):
             raise ValueError(f"n_classes must be None or a whole number from {least} to {most}, not {self.n_classes}")
-        if self.blocks is not None and sum(self.blocks) != x.shape[1]:
-            raise ValueError(f"blocks must add up to the {x.shape[1]} columns of X, not to {sum(self.blocks)}")
 
     def fit(self, X: ArrayLike | Tensor, y: ArrayLike | Tensor | None = None) -> Self:
         """X: embeddings (N, d). y: integer ids or names (N,), with -1, None, NaN or "" where unlabelled."""
@@ -104,8 +124,10 @@ class Discovery(ClusterMixin, BaseEstimator):
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31)
         k = None if self.n_classes is None else int(self.n_classes)
-        self.model_, answers, count, self.block_weights_ = fit(x, labels, k, int(seed), tuple(self.blocks or ()))
+        widths = self._widths()
+        self.model_, answers, count, weights, self.labels_predicted_ = fit(x, labels, k, int(seed), list(filter(None, widths)))
 
+        self.block_weights_ = [weights.pop(0) if width else 0.0 for width in widths]
         self.n_classes_ = count.k
         self.n_classes_range_ = count.low, count.high
         self.classes_ = _with_new_classes(known, count.k)

@@ -13,13 +13,13 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from ssr2_vlc.cluster import SAMPLE, class_means, sample
-from ssr2_vlc.discovery import merging, mixture, space, strays
+from ssr2_vlc.discovery import left_out, merging, mixture, space, strays
 from ssr2_vlc.discovery.placing import Clusters, Placed, evidence_weights
 from ssr2_vlc.discovery.space import Graph, Projection, Sphere
-from ssr2_vlc.discovery.strays import Surroundings
+from ssr2_vlc.discovery.strays import AreAlike, Surroundings
 
 CLOSE = 0.2  # the most that the sizes of the classes move K, as a share of it
-STRAY = 0.3  # the most confidence that an outlier gets
+STRAY = 0.3  # the most confidence that an outlier gets, or a label that is questioned
 UNSEEN = 0.005  # the share of a run's own rows that fit their classes as badly as a row that is flagged
 
 
@@ -36,6 +36,7 @@ class Hints(NamedTuple):
     junk: Tensor | None = None  # those that are outliers in any case
     originals: Tensor | None = None  # the row that each is a copy of, or its own
     n_old: int = 0  # the number of known classes, if the last ones have no label
+    are_alike: AreAlike | None = None  # if the rows are of pictures
 
 
 class Answers(NamedTuple):
@@ -93,12 +94,13 @@ class Model(NamedTuple):
                 parts[name] = kind(*(flat[f"discovery.{name}.{key}"] for key in kind._fields))
         return cls(**parts)
 
-    def sort(self, x: Tensor) -> Answers:
+    def sort(self, x: Tensor, are_alike: AreAlike | None = None) -> Answers:
         """Further rows (n, d). Those that fit their class worse than nearly all fitted rows, and strangers, are outliers too."""
         unit = self.sphere(x)
         placed = self.clusters.place(unit, self.whitened, self.surroundings)
-        stand_ins = _stand_ins(self.principal(unit), torch.full((len(x),), -1), float(self.limits[1]), torch.arange(len(x)))
-        is_distinct = stand_ins == torch.arange(len(x))
+        rows = torch.arange(len(x))
+        stand_ins = _stand_ins(self.principal(unit), torch.full_like(rows, -1), float(self.limits[1]), rows, are_alike)
+        is_distinct = stand_ins == rows
         fits = _fits(unit, self.surroundings.rows) - self.usual_fit[placed.clusters]
         outliers = self.surroundings.outliers(unit) | (fits < self.limits[0])
         outliers |= strays.strangers(self.whitened(unit), placed.clusters, is_distinct, self.clusters.rows, self.clusters.members)
@@ -131,6 +133,17 @@ def _answers(placed: Placed, weights: Tensor, outliers: Tensor, most_for_outlier
     return Answers(placed.clusters, placed.second, confidence, outliers, torch.arange(len(outliers)))
 
 
+def _as_labelled(answers: Answers, labels: Tensor, is_questioned: Tensor) -> Answers:
+    """A questioned label stays as given. The class that its row would have had comes second."""
+    is_elsewhere = is_questioned & (answers.clusters != labels)
+    return answers._replace(
+        clusters=labels.where(is_questioned, answers.clusters),
+        second=answers.clusters.where(is_elsewhere, answers.second),
+        confidence=answers.confidence.masked_fill(is_questioned, STRAY),
+        outliers=answers.outliers & ~is_questioned,
+    )
+
+
 def _renumbered(answers: Answers, numbers: Tensor) -> Answers:
     return answers._replace(clusters=numbers[answers.clusters], second=F.pad(numbers, (0, 1), value=-1)[answers.second])
 
@@ -146,13 +159,21 @@ def _checksums(x: Tensor) -> Tensor:
     return torch.cat([(block.contiguous().view(torch.int32) * factors).sum(1) for block in x.split(1024)])
 
 
-def _stand_ins(reduced: Tensor, labels: Tensor, width: float, originals: Tensor) -> Tensor:
+def _among(are_alike: AreAlike | None, rows: Tensor) -> AreAlike | None:
+    """For pairs that are numbered by their places among these rows."""
+    if not are_alike:
+        return None
+    return lambda first, second: are_alike(rows[first], rows[second])
+
+
+def _stand_ins(reduced: Tensor, labels: Tensor, width: float, originals: Tensor, are_alike: AreAlike | None) -> Tensor:
     """For each row (N,), the row that stands for its burst. `originals` (N,) has the row that each is a copy of, or its own."""
     rows = torch.arange(len(originals))
     originals = originals.where(1 - (reduced * reduced[originals]).sum(1) < width, rows)  # the encoders must agree
     is_copy = originals != rows
     _, first, copies = np.unique(_checksums(reduced)[originals].numpy(), return_index=True, return_inverse=True)
-    groups = strays.bursts(reduced[originals[first]], width)[copies]
+    distinct = originals[first]
+    groups = strays.bursts(reduced[distinct], width, _among(are_alike, distinct))[copies]
     means = class_means(reduced, groups, len(first))[0]
     untypical = (1 - (reduced * means[groups]).sum(1)).round(decimals=4)
     return strays.stand_ins(groups, labels, rank=untypical.masked_fill(is_copy, 2))
@@ -185,6 +206,11 @@ class Fit(NamedTuple):
     answers: Answers
     n_classes: Count
     block_weights: list[float]
+    predicted: float | None  # the share of the labels that the others predict, if there are enough to say
+
+    def summary(self) -> dict[str, float]:
+        """For results.json."""
+        return {} if self.predicted is None else {"labels_predicted": 100 * self.predicted}
 
     def renumbered(self, numbers: Tensor) -> "Fit":
         """With cluster c as numbers[c]."""
@@ -243,6 +269,7 @@ def _fit(
     staying: Tensor,
     junk: Tensor,
     originals: Tensor,
+    are_alike: AreAlike | None,
 ) -> Fit:
     """`fit`, for labels that count from 0 without gaps."""
     weights = space.weigh_blocks(x, labels, widths)
@@ -251,9 +278,11 @@ def _fit(
     principal = space.principal(unit)
     reduced = principal(unit)
 
-    # A burst counts once, and an outlier not at all.
-    width = strays.class_width(reduced, labels)
-    stand_ins = _stand_ins(reduced, labels, width, originals)
+    # A burst counts once, an outlier not at all, and a questioned label teaches nothing.
+    width = strays.class_width(reduced, labels, has_pictures=bool(are_alike))
+    stand_ins = _stand_ins(reduced, labels, width, originals, are_alike)
+    is_questioned = left_out.questioned(reduced, labels.where(stand_ins == torch.arange(len(x)), -1), width)
+    given, labels = labels, labels.masked_fill(is_questioned, -1)
     outliers = torch.zeros(len(x), dtype=torch.bool)
     outliers[stand_ins[junk]] = labels[stand_ins[junk]] < 0
     is_distinct = (stand_ins == torch.arange(len(x))) & ~outliers
@@ -278,17 +307,18 @@ def _fit(
     own.confidence[known >= 0] = 1
     model = Model(sphere, principal, principal.then(matrix), surroundings, clusters, calibrated, own, usual_fit, limits)
 
-    # The rows that were left out are placed like further ones.
+    # The other rows are placed like further ones.
     answers = Answers.plain(labels.clone(), torch.ones(len(x)))
-    left_out = (stand_ins == torch.arange(len(x))).logical_and_(labels < 0).index_fill_(0, fitted, False).nonzero()[:, 0]
+    others = (stand_ins == torch.arange(len(x))).logical_and_(labels < 0).index_fill_(0, fitted, False).nonzero()[:, 0]
     parts = [(fitted, own)]
-    if len(left_out):
-        placed = clusters.place(unit[left_out], model.whitened, surroundings)
-        parts.append((left_out, _answers(placed, calibrated, outliers[left_out])))
+    if len(others):
+        placed = clusters.place(unit[others], model.whitened, surroundings)
+        parts.append((others, _answers(placed, calibrated, outliers[others])))
     for rows, part in parts:
         for whole, values in zip(answers, part, strict=True):
             whole[rows] = values
-    return Fit(model, _following(answers, stand_ins), count, weights)
+    answers = _as_labelled(answers, given, is_questioned)
+    return Fit(model, _following(answers, stand_ins), count, weights, None)
 
 
 @torch.no_grad()
@@ -306,7 +336,7 @@ def fit(
     widths: splits the columns by encoder.
     """
     rows = torch.arange(len(x))
-    staying, junk, originals, n_old = hints or Hints()
+    staying, junk, originals, n_old, are_alike = hints or Hints()
     staying = torch.full_like(rows, -1) if staying is None else staying
     junk = rows < 0 if junk is None else junk
     originals = rows if originals is None else originals
@@ -317,7 +347,8 @@ def fit(
     gapless = torch.searchsorted(present, labels).where(labels >= 0, -1)
     least = max(n_old, int(labels.max()) + 1, 1)
     options = seed, widths or [x.shape[1]], switches or Switches()
-    found = _fit(x[order], gapless[order], k, least, *options, staying[order], junk[order], back[originals[order]])
+    ordered_hints = staying[order], junk[order], back[originals[order]], _among(are_alike, order)
+    found = _fit(x[order], gapless[order], k, least, *options, *ordered_hints)
 
     answers = Answers(*(column[back] for column in found.answers))
     others = torch.arange(found.n_classes.k)

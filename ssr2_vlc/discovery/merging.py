@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ssr2_vlc.cluster import class_means
 from ssr2_vlc.discovery.space import Graph, components, nearest
+from ssr2_vlc.discovery.widths import guessed_width
 
 # The weight of each of `Evidence`'s measures in the log-odds, from scripts/fit_discovery.py.
 WEIGHTS = {
@@ -41,12 +42,15 @@ Measures = dict[str, Tensor]
 def _scales(unit: Tensor, labels: Tensor, loneliness: Tensor) -> tuple[float, float]:
     """The mean distance between two rows of a known class, and how much further those of its nearest other class lie.
 
-    Each starts from one imagined class, a little wider than the distance between neighbours, so that no label is needed.
+    Each starts from one imagined class, so that no label is needed.
     """
     means, sizes = class_means(unit, labels, int(labels.max()) + 1)
     widths = (1 - means.square().sum(1)) * sizes / (sizes - 1).clamp(min=1)
     trust = (sizes - 1).clamp(max=5)
-    width = max(1e-6, float(((widths * trust).sum() + 1.3 * loneliness.median()) / (trust.sum() + 1)))
+    imagined = 1.3 * float(loneliness.median())
+    if trust.sum() < 5:
+        imagined = guessed_width(unit, imagined)
+    width = max(1e-6, float(((widths * trust).sum() + imagined) / (trust.sum() + 1)))
     if len(sizes) < 2:
         return width, 0.5 * width
     widths = (widths * (sizes - 1) + 2 * width) / (sizes + 1)

@@ -3,6 +3,7 @@
 Distances are 1 - cosine. Labels are (N,), -1 where unlabelled.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,16 +12,21 @@ from torch import Tensor
 
 from ssr2_vlc.cluster import class_means, sample
 from ssr2_vlc.discovery.space import NARROW, components, nearest
+from ssr2_vlc.discovery.widths import guessed_width
 
 BURST_WIDTHS = (0.02, 0.05, 0.1, 0.17, 0.25)  # as shares of the distance between two images of one class
 COMPANY = 3  # the neighbours whose mean distance tells how alone a row is
 CROWD = 4  # so many rows that lie together are a class
 TOGETHER = 0.6  # their distance to each other, at most, as a share of that to the labels
 CLOSER = 0.06  # the least `_closer` of a stranger
+AreAlike = Callable[[Tensor, Tensor], Tensor]  # whether the pictures of these pairs of rows (P,) are nearly the same
 
 
-def class_width(z: Tensor, labels: Tensor) -> float:
-    """The median distance between two labelled rows of one class. With few such pairs, twice that to a row's near neighbours."""
+def class_width(z: Tensor, labels: Tensor, has_pictures: bool = False) -> float:
+    """The median distance between two labelled rows of one class. With few such pairs, twice that to a row's near neighbours.
+
+    Then only the pictures could tell a small, clear class from a burst. Without them it is a class.
+    """
     known = (labels >= 0).nonzero()[:, 0]
     known = known[sample(len(known), 3000)]
     first, second = (labels[known, None] == labels[known]).triu(1).nonzero().T
@@ -30,7 +36,8 @@ def class_width(z: Tensor, labels: Tensor) -> float:
     if len(within) >= 3:
         return float(within.median())
     distinct = z[sample(len(z), 3000)].unique(dim=0)
-    return 2 * float(1 - nearest(distinct, distinct, COMPANY, skip_self=len(distinct) > 1)[0][:, -1].median())
+    width = 2 * float(1 - nearest(distinct, distinct, COMPANY, skip_self=len(distinct) > 1)[0][:, -1].median())
+    return width if has_pictures else min(width, guessed_width(distinct, width))
 
 
 def _components(is_linked: Tensor, neighbours: Tensor) -> Tensor:
@@ -44,15 +51,19 @@ def _first_of_each(groups: Tensor, rank: Tensor) -> Tensor:
     return order[first][groups.unique(return_inverse=True)[1]]
 
 
-def bursts(z: Tensor, width: float) -> Tensor:
+def bursts(z: Tensor, width: float, are_alike: AreAlike | None = None) -> Tensor:
     """A number (N,) that near-duplicates share. z: distinct unit rows. width: that of a class.
 
-    A burst is much narrower than a class, and stands apart: it gains no row when the reach grows by half.
+    A burst is much narrower than a class, and stands apart: it gains no row when the reach grows by half. An encoder hardly
+    sees a small subject on a fixed scene, so where there are pictures, they must be alike too.
     """
     groups = torch.arange(len(z))
     if len(z) < 2 or z.shape[1] <= NARROW:  # in few dimensions, distinct points often lie that near by chance
         return groups
     cosines, neighbours = nearest(z, z, 16, skip_self=True)
+    if are_alike:
+        is_near = 1 - cosines < 1.5 * max(BURST_WIDTHS, default=0) * width
+        cosines[is_near] = cosines[is_near].where(are_alike(is_near.nonzero()[:, 0], neighbours[is_near]), -torch.inf)
     for share in BURST_WIDTHS:
         reach = share * width
         near, wider = (_components(1 - cosines < within, neighbours) for within in (reach, 1.5 * reach))

@@ -1,18 +1,27 @@
 """Knowing a picture again after its tags have been edited, or after it has been shrunk or compressed anew."""
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ssr2_vlc.data import Source
 from ssr2_vlc.discovery.space import components, nearest
-from ssr2_vlc.inputs.images import content_hash
+from ssr2_vlc.discovery.strays import AreAlike
+from ssr2_vlc.inputs.images import content_hash, load_image
+from ssr2_vlc.system import in_threads
 
 SIDE = 16  # of a thumbnail
 LOOK_BYTES = 16 + 3 * SIDE**2
 ALIKE = 0.15  # the most that a copy's thumbnail differs, as a share of its contrast
 WORST = 24  # and in any one value of 255
+MOST_SHIFT = 0.3  # the usual difference at an edge between two frames, at most, as a share of its contrast
+SHIFTS = 6  # times the usual difference, that one place may have
+UNEXPLAINED = 18  # and this much more, of 255
 
 
 def look(image: Image.Image) -> Tensor:
@@ -46,3 +55,37 @@ def originals(looks: Tensor, sizes: Tensor) -> Tensor:
     for row in sizes.argsort(descending=True, stable=True).tolist():
         largest.setdefault(int(groups[row]), row)
     return torch.tensor([largest[group] for group in groups.tolist()])
+
+
+def _nearly_the_same(first: Tensor, second: Tensor) -> Tensor:
+    """Whether (P,) thumbnails (P, 3, S, S) differ only as a shift and a change of brightness would make them.
+
+    A shift changes a pixel in proportion to the contrast around it, all over the picture. Another subject changes one place.
+    """
+    first = first * second.mean((1, 2, 3), keepdim=True) / first.mean((1, 2, 3), keepdim=True).clamp(min=1)
+    difference = (first - second).abs().amax(1)
+    first_contrast, second_contrast = ((F.max_pool2d(x, 3, 1, 1) + F.max_pool2d(-x, 3, 1, 1)).amax(1) for x in (first, second))
+    contrast = first_contrast.minimum(second_contrast).flatten(1)
+    edges = contrast.topk(contrast.shape[1] // 2)
+    shift = (difference.flatten(1).gather(1, edges.indices) / (edges.values + 1)).median(1, keepdim=True).values
+    unexplained = difference.flatten(1) - SHIFTS * shift.clamp(max=MOST_SHIFT) * contrast
+    return unexplained.amax(1) <= UNEXPLAINED
+
+
+def comparing(sources: Sequence[Source], looks: Sequence[Tensor] = ()) -> AreAlike:
+    """Without their `looks`, the photos that it is asked about are decoded."""
+
+    @functools.cache
+    def thumbnail(row: int) -> Tensor:
+        found = looks[row] if looks else look(load_image(sources[row], 128))
+        return found[16:].view(SIDE, SIDE, 3)
+
+    def are_alike(first: Tensor, second: Tensor) -> Tensor:
+        in_threads(thumbnail, torch.cat([first, second]).unique().tolist(), "comparing photos")
+        found = [torch.zeros(0, dtype=torch.bool)]
+        for start in range(0, len(first), 1024):
+            sides = [torch.stack(list(map(thumbnail, rows[start : start + 1024].tolist()))) for rows in (first, second)]
+            found.append(_nearly_the_same(*(side.permute(0, 3, 1, 2).float() for side in sides)))
+        return torch.cat(found)
+
+    return are_alike

@@ -1,6 +1,6 @@
 """The images that a run is given, and their hash."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -17,34 +17,23 @@ COMPARED = 100_000  # training images, up to which test images are compared with
 
 
 class Given:
-    """`splits` hold the hidden labels, and `images` none.
+    """`splits` hold the hidden labels, and `images` none. collection: where the split is that of a person's photos."""
 
-    hashes: by path, where they are known already. listed: the files with their labels as written, if the split differs.
-    """
-
-    def __init__(
-        self,
-        settings: Common,
-        split: Split,
-        validates: bool,
-        hashes: Mapping[str, str] | None = None,
-        listed: Split | None = None,
-    ) -> None:
+    def __init__(self, settings: Common, split: Split, validates: bool, collection: photos.Collection | None = None) -> None:
         if split.labels.max() < 0:
             raise DataError("the split labels no image: give more --known-classes, or a larger --labelled-share")
-        if split.labels.min() >= 0:
+        if split.labels.min() >= 0 and not collection:
             raise DataError("the split leaves no image unlabelled: give fewer --known-classes, or a smaller --labelled-share")
         self.splits = three_sets(settings, split, validates)
         self.k = _given_k(settings, self.splits.pool)
-        self._hashes = hashes
+        self.collection = collection
         self.images = self.splits.map(self._images)
-        self._listed = listed or self.splits.pool
-        self._listed_images = [self._images(listed)] if listed else list({id(part): part for part in self.images}.values())
+        self._as_read = list({id(part): part for part in self.images}.values())
         self._leave_copies_out(settings)
 
     def _images(self, split: Split) -> Images:
-        if self._hashes:
-            hashes = [self._hashes[path] for path in split.paths]
+        if self.collection:
+            hashes = [self.collection.hashes[path] for path in split.paths]
         else:
             hashes = system.in_shares(lambda some: system.in_threads(content_hash, some, "reading images"), split.sources)
         return Images(split.sources, hashes, torch.from_numpy(split.labels))
@@ -87,13 +76,15 @@ class Given:
             return digest(images.hashes, split.labels.tolist(), split.old_classes, hidden)
 
         hashes = self.splits.map(of, self.images)
-        listed = self._listed_images[0]  # which has a person's junk, and labels that conflict
-        return {"images": digest(hashes.pool, hashes.scored, of(self._listed, listed)), "validation": hashes.validation}
+        listed = self.collection.listed if self.collection else None  # which has a person's junk, and labels that conflict
+        of_listed = of(listed, self._images(listed)) if listed else hashes.pool
+        return {"images": digest(hashes.pool, hashes.scored, of_listed), "validation": hashes.validation}
 
-    def digest(self, text_files: Sequence[str]) -> str:
-        """One hash of the images, their labels and paths, and the content of these files."""
-        images = [(part.hashes, part.labels.tolist()) for part in self._listed_images]
-        return digest(images, list(map(content_hash, text_files)), self._listed.paths, self._listed.old_classes)
+    def digest(self, text_files: Sequence[str], listed: Split | None = None) -> str:
+        """One hash of the images or of the `listed` photos, their labels and paths, and the content of these files."""
+        split, parts = (listed, [self._images(listed)]) if listed else (self.splits.pool, self._as_read)
+        images = [(part.hashes, part.labels.tolist()) for part in parts]
+        return digest(images, list(map(content_hash, text_files)), split.paths, split.old_classes)
 
 
 def _are_copies(paths: Sequence[str], others: Sequence[str]) -> np.ndarray:

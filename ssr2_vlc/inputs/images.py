@@ -264,3 +264,4 @@ class Images(NamedTuple):
     labels: Tensor  # (N,), -1 where unlabelled
     junk: Tensor | None = None  # (N,): the photos that their owner has marked as junk
     originals: Tensor | None = None  # (N,): the row of the photo that each is a smaller or recompressed copy of, or its own
+    looks: Sequence[Tensor] = ()  # as copies.py makes them, where they are known already

@@ -15,7 +15,7 @@ from torch import Tensor
 from ssr2_vlc.data import IMAGE_SUFFIXES, DataError, Split, list_files, suffix
 from ssr2_vlc.inputs import copies
 from ssr2_vlc.inputs.images import UNREAD_SUFFIXES, content_hash, load_image
-from ssr2_vlc.inputs.labels import JUNK, OUTLIERS, one_spelling, read_rows
+from ssr2_vlc.inputs.labels import JUNK, OUTLIERS, UNLABELLED, one_spelling, read_rows
 from ssr2_vlc.rta import clean
 from ssr2_vlc.system import in_threads, say
 
@@ -89,37 +89,44 @@ def list_photos(folder: Path) -> list[str]:
     return [path for path in found if suffix(path) in IMAGE_SUFFIXES]
 
 
-def _place(path: str) -> str:
+def place(path: str) -> str:
     """Where a file is, whichever way its folder was reached. A link to a photo is a file of its own."""
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 class Collection(NamedTuple):
-    """A photo is its content, under whatever names it is listed."""
+    """A photo is its content. It has one row of the split, under however many paths it is listed."""
 
     split: Split
     skipped: Skipped
     hashes: dict[str, str]  # by path
-    listed: Split  # the same files with their labels as written
-    junk: list[str]  # files that are labelled JUNK
+    looks: dict[str, Tensor]  # by path: see copies.py
+    listed: Split  # the labelled files, with their labels as written, and then all of the inbox's
+    marks: list[str]  # for each row: JUNK, OUTLIERS or UNLABELLED, if it is listed so and has no other label
     conflicts: list[tuple[str, str]]  # paths and labels of the photos that have several labels
     missing: list[tuple[str, str]]  # and of the labelled photos that cannot be read
-    other_paths: dict[str, str]  # the hashes of labelled photos, by the paths that are in no row: former ones, for instance
-    looks: dict[str, Tensor]  # by path: see copies.py
+    other_paths: dict[str, str]  # the hashes of labelled photos, by paths at which they no longer are
 
-    def are_junk(self) -> list[bool]:
-        """For each row of the split."""
-        marked = {self.hashes[path] for path in self.junk}
-        return [self.hashes[path] in marked for path in self.split.paths]
+    def rows(self) -> dict[str, int]:
+        """Of every file."""
+        by_content = {self.hashes[path]: row for row, path in enumerate(self.split.paths)}
+        return {path: by_content[self.hashes[path]] for path in [*self.listed.paths, *self.split.paths]}
+
+    def inbox(self) -> list[str]:
+        return [path for path, label in zip(self.listed.paths, self.listed.labels, strict=True) if label < 0]
+
+    def from_elsewhere(self) -> list[int]:
+        """The rows of the photos that are not in the inbox."""
+        in_inbox = {self.hashes[path] for path in self.inbox()}
+        return [row for row, path in enumerate(self.split.paths) if self.hashes[path] not in in_inbox]
+
+    def are_junk(self) -> Tensor:
+        return torch.tensor([mark == JUNK for mark in self.marks])
 
     def originals(self) -> Tensor:
-        """For each row of the split, the row of which it is a copy, or its own."""
+        """For each row, the row of which it is a copy, or its own."""
         paths = self.split.paths
         return copies.originals(torch.stack([self.looks[path] for path in paths]), torch.tensor([*map(os.path.getsize, paths)]))
-
-    def pictures(self) -> list[str]:
-        """For each row of the split, the hash of its pixels."""
-        return [copies.picture(self.looks[path]) for path in self.split.paths]
 
 
 class KnownPhotos(NamedTuple):
@@ -135,28 +142,48 @@ class KnownPhotos(NamedTuple):
         return {**hashes, **{path: self.by_picture.get(copies.picture(looks[path]), hashes[path]) for path in edited}}
 
 
+def _with_labels(pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [(path, label) for path, label in pairs if label.casefold() not in (OUTLIERS, UNLABELLED)]
+
+
 def _split(pairs: Sequence[tuple[str, str]], loose: Sequence[str]) -> Split:
     ids = {name: i for i, name in enumerate(sorted({label for _, label in pairs}))}
     paths = [path for path, _ in pairs] + list(loose)
     return Split([*paths], paths, np.array([ids[label] for _, label in pairs] + [-1] * len(loose)), list(ids))
 
 
-def _resolve(pairs: list[tuple[str, str]], loose: list[str], hashes: dict[str, str], skipped: Skipped) -> Collection:
-    """A photo with two different labels has none."""
-    labels_of = defaultdict(set)
+def _resolve(
+    pairs: list[tuple[str, str]], inbox: list[str], hashes: dict[str, str]
+) -> tuple[Split, list[str], list[tuple[str, str]]]:
+    """A `Collection`'s split, marks and conflicts. A photo with two different labels has none."""
+    labels_of, marks = defaultdict(set), {}
     for path, label in pairs:
-        labels_of[hashes[path]].add(label)
-    conflicts = sorted((pair for pair in pairs if len(labels_of[hashes[pair[0]]]) > 1), key=lambda pair: hashes[pair[0]])
-    agreed = [(path, label) for path, label in pairs if len(labels_of[hashes[path]]) == 1]
+        if label.casefold() in (OUTLIERS, UNLABELLED):
+            marks[hashes[path]] = label.casefold()
+        else:
+            labels_of[hashes[path]].add(label)
+
+    labelled, conflicts = dict[str, tuple[str, str]](), []
+    for path, label in _with_labels(pairs):
+        content = hashes[path]
+        marks.pop(content, None)
+        if len(labels_of[content]) > 1:
+            conflicts.append((path, label))
+        elif label.casefold() == JUNK:
+            marks[content] = JUNK
+        else:
+            labelled.setdefault(content, (path, label))
+    conflicts.sort(key=lambda pair: hashes[pair[0]])
     for path, label in conflicts[:10]:
         others = ", ".join(map(repr, sorted(labels_of[hashes[path]] - {label})))
         say(f"{path} is labelled {label!r}, and the same photo {others}: it counts as unlabelled; see conflicts.csv")
 
-    is_loose = {hashes[path] for path in loose}
-    unsettled = {hashes[path]: path for path, _ in conflicts if hashes[path] not in is_loose}
-    split = _split([(path, label) for path, label in agreed if label.casefold() != JUNK], [*loose, *unsettled.values()])
-    junk = [path for path, label in agreed if label.casefold() == JUNK]
-    return Collection(split, skipped, hashes, _split(pairs, loose), junk, conflicts, [], {}, {})
+    loose: dict[str, str] = {}
+    for path in [*inbox, *(path for path, _ in pairs)]:
+        if hashes[path] not in labelled:
+            loose.setdefault(hashes[path], path)
+    split = _split(list(labelled.values()), list(loose.values()))
+    return split, [marks.get(hashes[path], "") for path in split.paths], conflicts
 
 
 def _followed(paths: Sequence[str], hashes: Mapping[str, str], former: Mapping[str, str]) -> dict[str, str]:
@@ -179,17 +206,10 @@ def _class_folders(folder: Path, paths: Sequence[str]) -> dict[str, str]:
     return one_spelling({path: clean(names.get(part[0], part[0])) for path, part in parts.items() if len(part) > 1})
 
 
-def collect(
-    labelled: Path,
-    unlabelled: Path,
-    store: Looks | None = None,
-    export: str = "",
-    all_loose: bool = False,
-    known: KnownPhotos | None = None,
-) -> Collection:
-    """If one folder lies inside the other, its images belong to the inner one alone. The export's are never read.
+def _listed(labelled: Path, unlabelled: Path, export: str) -> tuple[list[tuple[str, str]], list[str], Skipped]:
+    """Paths with their labels, and the inbox's paths.
 
-    With `all_loose`, a file below `unlabelled` that a CSV labels is listed among the loose ones too.
+    If one folder lies inside the other, its images belong to the inner one alone. The export's are never read.
     """
     if not labelled.exists():
         raise DataError(f"--labelled {labelled} does not exist: give a folder of class folders, or a CSV of path,label")
@@ -200,18 +220,21 @@ def collect(
 
     def listing(folder: Path, *inner: Path) -> list[str]:
         apart = tuple(f"{part.resolve()}{os.sep}" for part in inner if folder.resolve() in part.resolve().parents)
-        return [path for path in list_photos(folder) if not (apart and _place(path).startswith(apart))]
+        return [path for path in list_photos(folder) if not (apart and place(path).startswith(apart))]
 
-    exported, skipped = [Path(export)] if export else [], Skipped()
-    if labelled.is_dir():
-        found = listing(labelled, unlabelled, *exported)
-        labels = _class_folders(labelled, found)
-        skipped += [(path, "not in a class folder") for path in found if path not in labels]
-        pairs = list(labels.items())
-    else:
-        pairs = list({(path, label) for _, path, label in read_rows(labelled)})
-    written = [(path, label) for path, label in pairs if label.casefold() != OUTLIERS]
+    exported = [Path(export)] if export else []
     inbox = listing(unlabelled, labelled, *exported)
+    if not labelled.is_dir():
+        return list({(path, label) for _, path, label in read_rows(labelled)}), inbox, []
+    found = listing(labelled, unlabelled, *exported)
+    labels = _class_folders(labelled, found)
+    return list(labels.items()), inbox, [(path, "not in a class folder") for path in found if path not in labels]
+
+
+def collect(
+    labelled: Path, unlabelled: Path, store: Looks | None = None, export: str = "", known: KnownPhotos | None = None
+) -> Collection:
+    written, inbox, skipped = _listed(labelled, unlabelled, export)
     hashes, looks, bad = readable(list(dict.fromkeys([*sorted(path for path, _ in written), *inbox])), store)
 
     known = known or KnownPhotos()
@@ -219,30 +242,26 @@ def collect(
     former = {} if labelled.is_dir() else known.by_path  # in class folders, a photo's path is its label
     now_at = _followed([path for path, _ in written], hashes, former)
     pairs = sorted({(now_at[path], label) for path, label in written}, key=lambda pair: pair[::-1])
-    taken = set() if all_loose and not labelled.is_dir() else {_place(path) for path, _ in pairs}
-    loose = [path for path in inbox if path in hashes and _place(path) not in taken]
     bad = [(path, reason) for path, reason in bad if now_at.get(path, path) == path]
-    collection = _resolve([pair for pair in pairs if pair[0] in hashes], loose, hashes, skipped + bad)
+    present = [pair for pair in pairs if pair[0] in hashes]
+    missing = [pair for pair in _with_labels(pairs) if pair[0] not in hashes]
+    inbox = [path for path in inbox if path in hashes]
 
-    in_rows = set(collection.split.paths)
-    elsewhere = {path: hashes.get(now) or former.get(path) for path, now in now_at.items() if path not in in_rows}
-    collection = collection._replace(
-        missing=[pair for pair in pairs if pair[0] not in hashes],
-        other_paths={path: content for path, content in elsewhere.items() if content},
-        looks=looks,
-    )
-    if not collection.split.old_classes:
+    split, marks, conflicts = _resolve(present, inbox, hashes)
+    if not split.old_classes:
         example = next((f" ({path}: {reason})" for path, reason in bad if path in dict(pairs)), "")
         raise DataError(
             f"--labelled {labelled} gives no readable image of a class{example}: it needs <class>/<photos>, or rows of path,label"
         )
-    announce(collection.skipped)
+    announce(skipped + bad)
+    if not inbox:
+        raise DataError(f"--unlabelled {unlabelled} holds no readable image: add some")
     if moved := sum(now != path for path, now in now_at.items()):
         say(f"{moved:,} labelled photos have moved, and were found by their content")
     if changed := sum(path in hashes and hashes[now] != former.get(path, hashes[now]) for path, now in now_at.items()):
         say(f"{changed:,} labelled files have changed since the previous run, and keep their labels")
-    if collection.missing:
-        say(f"{len(collection.missing):,} labelled photos are missing or unreadable: their labels are kept")
-    if collection.split.labels.min() >= 0:
-        raise DataError(f"--unlabelled {unlabelled} holds no readable image that is not labelled already: add some")
-    return collection
+    if missing:
+        say(f"{len(missing):,} labelled photos are missing or unreadable: their labels are kept")
+    other_paths = {path: former[path] for path in now_at if path in former and path not in hashes}
+    listed = _split(_with_labels(present), inbox)
+    return Collection(split, skipped + bad, hashes, looks, listed, marks, conflicts, missing, other_paths)

@@ -4,18 +4,19 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ssr2_vlc import files
 from ssr2_vlc.data import DataError, Split
 from ssr2_vlc.files import digest
 from ssr2_vlc.inputs.images import content_hash
-from ssr2_vlc.inputs.labels import JUNK, OUTLIERS, read_labels
+from ssr2_vlc.inputs.labels import OUTLIERS, read_labels
 from ssr2_vlc.inputs.photos import MARKER, NAMES
 from ssr2_vlc.inputs.tables import read_table
 from ssr2_vlc.rta import clean
-from ssr2_vlc.system import in_threads, say
+from ssr2_vlc.system import say
 
 
 def _free_name(name: str, suffix: str, taken: set[str]) -> str:
@@ -38,6 +39,12 @@ def check_export(folder: Path, split: Split, in_use: Iterable[Path] = ()) -> Non
             raise DataError(f"--export {folder} is or holds the run's own folder {other}: give another, such as {other}-classes")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())) and not (folder / MARKER).exists():
         raise DataError(f"--export {folder} is not empty: give a new folder")
+
+
+def check_unused(folder: Path) -> None:
+    """Before a run whose predictions no export can hold yet."""
+    if (folder / MARKER).exists():
+        raise DataError(f"--export {folder} holds an export of other predictions: give a new folder")
 
 
 def _links_to_copies(folder: Path) -> None:
@@ -79,42 +86,50 @@ def _lay_out(folder: Path, rows: list[tuple[str, str]], copy: bool) -> int:
     return len(classes)
 
 
-def _outliers(predictions: Path, class_names: Sequence[str]) -> set[str]:
-    """The paths of the outliers whose name has not been corrected by hand."""
-    header, *rows = ([files.unescape(cell) for cell in cells] for _, cells in read_table(predictions, errors="surrogateescape"))
+class Predictions(NamedTuple):
+    """predictions.csv, as a person may have edited it."""
+
+    file: Path
+    names: dict[str, str]  # by path. An outlier's is OUTLIERS
+    edited: set[str]  # the paths whose name has been corrected by hand
+    marks: list[str]  # hashes by which an export of these is known
+
+
+def read_predictions(file: Path, class_names: Sequence[str]) -> Predictions:
+    names = read_labels(file)
+    marks = [content_hash(str(file)), digest(sorted(names.items()))]  # the second outlasts saving from a spreadsheet
+    header, *rows = ([files.unescape(cell) for cell in cells] for _, cells in read_table(file, errors="surrogateescape"))
     guesses = {(str(number), clean(name)) for number, name in enumerate(class_names)}
     records = (dict(zip(header, cells, strict=False)) for cells in rows)
-    flagged = (record for record in records if record.get("outlier", "").lower() == "true")
-    return {record["path"] for record in flagged if (record.get("cluster"), clean(record.get("name", ""))) in guesses}
+    untouched = [record for record in records if (record.get("cluster"), clean(record.get("name", ""))) in guesses]
+    outliers = {record["path"]: OUTLIERS for record in untouched if record.get("outlier", "").lower() == "true"}
+    return Predictions(file, names | outliers, names.keys() - {record["path"] for record in untouched}, marks)
 
 
-def export(folder: Path, split: Split, predictions: Path, class_names: Sequence[str], copy: bool, junk: Iterable[str]) -> None:
-    """A folder for each class, with the labelled photos too, so that it can be corrected and given as --labelled.
+def places(split: Split, predictions: Predictions, rows: Mapping[str, int], fixed: Mapping[int, str]) -> list[tuple[str, str]]:
+    """Each photo's path and class: by its label, or else as edited in the predictions, as `fixed` for its row, or as predicted.
 
-    Each photo is there once, by its label if it has one. A dataset keeps its duplicates.
+    rows: each file's row of the split.
     """
-    names = read_labels(predictions)
-    marks = [content_hash(str(predictions)), digest(sorted(names.items()))]  # the second outlasts saving from a spreadsheet
-    if (folder / MARKER).exists():  # it may hold corrections by now
-        if not set((folder / MARKER).read_text().split()) & set(marks):
-            raise DataError(f"--export {folder} holds an export of other predictions: give a new folder")
+    if absent := [path for path in predictions.names if not os.path.exists(path)]:
+        raise DataError(f"{predictions.file} names {absent[0]}, which does not exist: correct the row, or delete it")
+    by_row = {rows[path]: name for path, name in predictions.names.items() if path in rows}
+    by_row |= fixed
+    by_row |= {rows[path]: name for path, name in predictions.names.items() if path in rows and path in predictions.edited}
+    by_row |= {row: split.old_classes[label] for row, label in enumerate(split.labels) if label >= 0}
+    if unnamed := len(split.paths) - len(by_row):
+        say(f"{unnamed:,} photos have no name in {predictions.file}, and are left out of the export")
+    added_by_hand = [(path, name) for path, name in predictions.names.items() if path not in rows]
+    return [(split.paths[row], by_row[row]) for row in sorted(by_row)] + added_by_hand
+
+
+def export(folder: Path, rows: list[tuple[str, str]], marks: list[str], copy: bool) -> None:
+    """A folder for each class, with the labelled photos too, so that it can be corrected and given as --labelled."""
+    if (folder / MARKER).exists() and set((folder / MARKER).read_text().split()) & set(marks):  # it may hold corrections by now
         if copy:
             _links_to_copies(folder)
         return
-
-    if absent := [path for path in names if not os.path.exists(path)]:
-        raise DataError(f"{predictions} names {absent[0]}, which does not exist: correct the row, or delete it")
-    rows = [(path, split.old_classes[label]) for path, label in zip(split.paths, split.labels, strict=True) if label >= 0]
-    unnamed = int((split.labels < 0).sum()) - len(names)
-    if unnamed > 0:
-        say(f"{unnamed:,} photos have no name in {predictions}, and are left out of the export")
-    rows += [(path, JUNK) for path in junk]
-    outliers = _outliers(predictions, class_names)
-    rows += [(path, OUTLIERS if path in outliers else name) for path, name in names.items()]
-    if split.truth is None:
-        hashes = in_threads(content_hash, [path for path, _ in rows], "reading images")
-        first: dict[str, tuple[str, str]] = {}
-        rows = [row for content, row in zip(hashes, rows, strict=True) if first.setdefault(content, row) is row]
+    check_unused(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
         draft = Path(scratch) / "draft"

@@ -1,4 +1,4 @@
-// Drawing the state of corrections.js, and the pointer and keyboard that change it.
+// Drawing the state of corrections.js.
 // All text goes in through textContent and attributes, so a name is never markup.
 
 const PAGE = 200; // photos that a class shows at a time
@@ -11,13 +11,12 @@ const selected = new Set();
 const opened = new Map(); // how many of its photos a class shows, once it has been opened
 const drawn = new WeakMap(); // what each card shows, so that only those that change are drawn again
 let proposed = new Set(); // the photos that Split has selected, which their class shows first
-let lastClicked = null;
+let notice = ""; // what the last step had to say
+let home = null; // the keyboard's last place among the classes: a card, what it had focused there, and that photo's index
 let enlarged = null; // the rows that the enlarged view steps through, and its index among them
 
-const counted = (n, thing) => `${n.toLocaleString("en")} ${thing}${n === 1 ? "" : "s"}`;
+const visiblePhotos = () => [...document.querySelectorAll("article:not([hidden]) figure")];
 const rowOf = (element) => +element.dataset.row;
-
-// Drawing
 
 function make(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -33,9 +32,11 @@ function fileAddress(row) {
 
 function caption(row, withName) {
   const place = state.place[row];
-  if (place === OUTLIER) return `${nameOf(run.cluster[row]) ?? ""}?`;
-  const mark = state.labelled[row] ? "✓" : `${run.confidence[row]}%`;
-  return withName ? `${mark} ${nameOf(place)}` : mark;
+  if (place === OUTLIER) return `${nameOf(nearestClass(row)) ?? ""}?`;
+  const isQuestioned = place >= 0 && run.confidence[row] < 100 && !state.corrected[row];
+  const tick = isQuestioned ? "✓?" : "✓";
+  const sign = state.labelled[row] ? tick : `${run.confidence[row]}%`;
+  return withName ? `${sign} ${nameOf(place)}` : sign;
 }
 
 function figure(row, withName) {
@@ -153,13 +154,19 @@ function drawMap() {
 
 function drawBar() {
   for (const element of document.querySelectorAll("figure[role]")) element.ariaChecked = selected.has(rowOf(element));
-  const warning = unstored.size ? ". This browser cannot keep them: save before you leave" : "";
-  byId("status").textContent = selected.size ? `${selected.size} selected` : counted(standing().length, "correction") + warning;
+  let status = counted(standing().length, "correction");
+  if (isUnsaved()) status += unstored.size ? ", not saved, and this browser cannot keep them" : ", not saved";
+  byId("status").textContent = selected.size ? `${selected.size} selected` : status;
+  byId("status").classList.toggle("hint", isUnsaved() && !selected.size);
+  byId("notice").textContent = notice;
   for (const id of ["confirm", "move", "mark", "unlabel"]) byId(id).disabled = !selected.size;
-  byId("undo").disabled = !standing().length;
-  byId("redo").disabled = !toRedo();
+  for (const [id, step] of [["undo", standing().at(-1)], ["redo", toRedo()]]) {
+    byId(id).disabled = !step;
+    byId(id).title = step?.what ?? "";
+  }
   byId("command").hidden = !run.command;
-  byId("command").querySelector("code").textContent = run.command + (standing().length ? ` --labelled ${labelsFileName()}` : "");
+  byId("command").querySelector("code").textContent = `${run.command} --labelled ${labelsFileName()}`;
+  if (run.command) byId("export").textContent = `--export classes-${mark()}`;
 }
 
 function drawEnlarged() {
@@ -184,13 +191,30 @@ function makeTabStop(element) {
   }
 }
 
-function draw() {
-  const focusedCard = document.activeElement.closest("article");
-  const cardsFromThere = [...document.querySelectorAll("article")];
-  cardsFromThere.splice(0, Math.max(0, cardsFromThere.indexOf(focusedCard)));
-  const stopsOf = (card) => [...card.querySelectorAll("figure, .actions button:enabled")];
-  const position = focusedCard ? stopsOf(focusedCard).indexOf(document.activeElement) : 0;
+const identityOf = (element) => element.dataset.row ?? element.textContent;
 
+function remember(element) {
+  const card = element.closest("article");
+  home = { card, identity: identityOf(element), index: [...card.querySelectorAll("figure")].indexOf(element) };
+}
+
+// The first photo that is shown in this element or after it, or else the last one of all.
+function photoFrom(element) {
+  const photos = visiblePhotos();
+  return photos.find((photo) => element.compareDocumentPosition(photo) & Node.DOCUMENT_POSITION_FOLLOWING) ?? photos.at(-1);
+}
+
+// To the same photo or button. If that has gone, then to a photo near its place, since another button would do something else.
+function focusHome() {
+  const { card, identity, index } = home ?? { card: document.body, index: 0 };
+  const shown = (selector) => (card.hidden ? [] : [...card.querySelectorAll(selector)]);
+  const same = shown("figure[role], .actions button:enabled").find((element) => identityOf(element) === identity);
+  const near = shown("figure[role]").slice(0, Math.max(index, 0) + 1).at(-1);
+  (same ?? near ?? photoFrom(card))?.focus({ preventScroll: true });
+}
+
+function draw() {
+  const focused = document.activeElement;
   const places = [...document.querySelectorAll("article.new, article.known")].map((card) => +card.id.slice(1));
   const groups = new Map([OUTLIER, JUNK, ...places].map((place) => [place, []]));
   for (let row = 0; row < COUNT; row++) {
@@ -207,206 +231,7 @@ function draw() {
   drawBar();
   if (enlarged) drawEnlarged();
 
-  // The keyboard's place outlasts the drawing.
-  if (focusedCard && (focusedCard.hidden || !focusedCard.contains(document.activeElement))) {
-    const stops = stopsOf(cardsFromThere.find((card) => !card.hidden && stopsOf(card).length) ?? focusedCard);
-    stops.slice(0, Math.max(position, 0) + 1).at(-1)?.focus({ preventScroll: true });
-  }
+  if (!focused.isConnected || focused.disabled || focused.closest("[hidden]")) focusHome();
   const first = document.querySelector("article:not([hidden]) figure");
   if (first && !document.querySelector("article:not([hidden]) figure[tabindex='0']")) makeTabStop(first);
 }
-
-// Correcting
-
-// `work`, and then the page as it has left it.
-function changing(work) {
-  return (...values) => {
-    work(...values);
-    if (!enlarged) selected.clear();
-    proposed = new Set();
-    draw();
-  };
-}
-
-// `objection` gives the reason why a name will not do, or nothing.
-function ask(question, suggestion, then, objection = () => "") {
-  const dialog = byId("ask");
-  const input = dialog.querySelector("input");
-  const inUse = [...new Set(state.place)].filter((place) => place >= 0);
-  dialog.querySelector("span").textContent = question;
-  byId("names").replaceChildren(...inUse.map((place) => make("option", { value: nameOf(place) })));
-  byId("objection").textContent = "";
-  input.value = suggestion;
-  dialog.querySelector("form").onsubmit = (event) => {
-    event.preventDefault();
-    const name = event.submitter.value ? clean(input.value) : "";
-    refresh();
-    byId("objection").textContent = name && objection(name);
-    if (byId("objection").textContent) return;
-    dialog.close();
-    if (name) changing(then)(name);
-  };
-  dialog.showModal();
-  input.select();
-}
-
-function rename(place, rows) {
-  const objection = (name) => ([undefined, place].includes(findClass(name)) ? "" : "Another class has that name. To join the two, use Merge.");
-  ask(`Label these ${counted(rows.length, "photo")} as:`, nameOf(place), (name) => correct({ rows, place, name }), objection);
-}
-
-function merge(place, rows) {
-  const close = hints.get(place)?.close;
-  const suggestion = close >= 0 && members(close).length ? nameOf(close) : "";
-  const objection = (name) => ([undefined, place].includes(findClass(name)) ? "No other class has that name." : "");
-  const question = `Label these ${counted(rows.length, "photo")} as another class:`;
-  ask(question, suggestion, (name) => moveTo(rows, name, { mergedFrom: place }), objection);
-}
-
-// What the last Merge brought in, or else the half that differs most: without its labelled photos, if that leaves any.
-function likelyToLeave(place, rows) {
-  const merged = new Set(state.merges.findLast((merge) => merge.into === place)?.rows);
-  const half = rows.filter((row) => run.half[row] && run.cluster[row] === place);
-  const choices = [rows.filter((row) => merged.has(row)), half.filter((row) => !state.labelled[row]), half];
-  return choices.find((part) => part.length && part.length < rows.length) ?? rows.slice(-1);
-}
-
-// The selected photos leave. With none selected it only selects some, for the person to check.
-function split(place, rows) {
-  const leaving = rows.filter((row) => selected.has(row));
-  if (leaving.length) {
-    ask(`Label the ${leaving.length} of ${rows.length} photos that leave as:`, `${nameOf(place)} 2`, (name) => moveTo(leaving, name));
-    return;
-  }
-  proposed = new Set(likelyToLeave(place, rows));
-  selected.clear();
-  proposed.forEach((row) => selected.add(row));
-  draw();
-}
-
-function classButtons(place, rows) {
-  const isAccepted = rows.every((row) => state.labelled[row]);
-  return [
-    button("Accept", changing(() => confirmRows(rows)), isAccepted),
-    button("Rename…", () => rename(place, rows)),
-    button("Merge…", () => merge(place, rows)),
-    button("Split…", () => split(place, rows), rows.length < 2),
-  ];
-}
-
-// On the enlarged photo, or else on the selected ones.
-function onPhotos(work) {
-  return () => {
-    const rows = enlarged ? [enlarged.rows[enlarged.index]] : [...selected];
-    if (rows.length) work(rows);
-  };
-}
-
-function save() {
-  refresh();
-  draw();
-  make("a", { href: URL.createObjectURL(labelsFile()), download: labelsFileName() }).click();
-}
-
-const COMMANDS = {
-  confirm: onPhotos(changing(confirmRows)),
-  move: onPhotos((rows) => ask("Move to this class, or to a new one:", "", (name) => moveTo(rows, name))),
-  mark: onPhotos(changing((rows) => correct({ rows, place: JUNK }))),
-  unlabel: onPhotos(changing((rows) => correct({ rows, place: null }))),
-  undo: changing(undo),
-  redo: changing(redo),
-  save,
-};
-const KEYS = { c: "confirm", m: "move", j: "mark", u: "unlabel", z: "undo", y: "redo", s: "save" };
-
-// Pointer and keyboard
-
-const visiblePhotos = () => [...document.querySelectorAll("article:not([hidden]) figure")];
-
-function enlarge(element) {
-  const photos = visiblePhotos();
-  enlarged = { rows: photos.map(rowOf), index: photos.indexOf(element) };
-  drawEnlarged();
-  if (!byId("large").open) byId("large").showModal();
-}
-
-function stepEnlarged(by) {
-  enlarged.index = Math.min(Math.max(enlarged.index + by, 0), enlarged.rows.length - 1);
-  drawEnlarged();
-}
-
-function toggle(element, asRange) {
-  const card = [...element.closest("article").querySelectorAll("figure")];
-  const ends = [card.indexOf(element), card.indexOf(asRange && card.includes(lastClicked) ? lastClicked : element)];
-  const select = !selected.has(rowOf(element));
-  for (const other of card.slice(Math.min(...ends), Math.max(...ends) + 1)) {
-    select ? selected.add(rowOf(other)) : selected.delete(rowOf(other));
-  }
-  lastClicked = element;
-  drawBar();
-}
-
-// The photo beside this one, or the nearest in the line above or below.
-function neighbour(element, key) {
-  const photos = visiblePhotos();
-  const here = photos.indexOf(element);
-  if (key === "ArrowLeft" || key === "ArrowRight") return photos[here + (key === "ArrowLeft" ? -1 : 1)];
-  const box = (photo) => photo.getBoundingClientRect();
-  const ahead = key === "ArrowDown" ? photos.slice(here + 1, here + 60) : photos.slice(0, here).reverse().slice(0, 60);
-  const elsewhere = ahead.filter((photo) => Math.abs(box(photo).top - box(element).top) > box(element).height / 2);
-  const line = elsewhere.filter((photo) => Math.abs(box(photo).top - box(elsewhere[0]).top) < box(element).height / 2);
-  const distance = (photo) => Math.abs(box(photo).left - box(element).left);
-  return line.sort((a, b) => distance(a) - distance(b))[0];
-}
-
-function workFor(event) {
-  const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
-  const photo = event.target.closest("figure[role]");
-  if (key === "z" && event.shiftKey) return COMMANDS.redo;
-  if (event.altKey || ((event.ctrlKey || event.metaKey) && key !== "z" && key !== "y")) return null;
-  if (Object.hasOwn(KEYS, key)) return COMMANDS[KEYS[key]];
-  if (enlarged) return { ArrowLeft: () => stepEnlarged(-1), ArrowRight: () => stepEnlarged(1) }[key];
-  if (key === "Escape") return changing(() => {});
-  if (photo && key === " ") return () => toggle(photo, event.shiftKey);
-  if (photo && key === "Enter") return () => enlarge(photo);
-  if (photo && key.startsWith("Arrow")) return () => neighbour(photo, key)?.focus();
-  return null;
-}
-
-document.addEventListener("keydown", (event) => {
-  const work = byId("ask").open ? null : workFor(event);
-  if (!work) return;
-  event.preventDefault();
-  work();
-});
-document.addEventListener("click", (event) => {
-  const photo = event.target.closest("figure[role]");
-  if (photo) event.target.closest(".enlarge") ? enlarge(photo) : toggle(photo, event.shiftKey);
-});
-document.addEventListener("dblclick", (event) => {
-  const photo = event.target.closest("figure[role]");
-  if (photo) enlarge(photo);
-});
-document.addEventListener("focusin", ({ target }) => {
-  if (!target.closest("article")) return;
-  makeTabStop(target);
-  if (target.matches(":focus-visible")) target.scrollIntoView({ block: "nearest" });
-});
-byId("large").addEventListener("close", () => {
-  const last = enlarged.rows[enlarged.index];
-  enlarged = null;
-  visiblePhotos().find((photo) => rowOf(photo) === last)?.focus();
-});
-window.addEventListener("storage", () => {
-  refresh();
-  draw();
-});
-
-for (const [id, work] of Object.entries(COMMANDS)) byId(id).onclick = work;
-byId("before").onclick = () => stepEnlarged(-1);
-byId("after").onclick = () => stepEnlarged(1);
-byId("bar").hidden = byId("help").hidden = false;
-new ResizeObserver(() => {
-  document.documentElement.style.scrollPaddingBottom = `${byId("bar").offsetHeight + 16}px`; // so that it hides no focused photo
-}).observe(byId("bar"));
-draw();

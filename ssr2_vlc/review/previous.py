@@ -1,8 +1,7 @@
 """--previous: which of an earlier run's classes are still there, so that they keep their names and numbers."""
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ from torch import Tensor
 
 from ssr2_vlc import upgrade
 from ssr2_vlc.data import Split
+from ssr2_vlc.discovery.fitting import Answers
+from ssr2_vlc.inputs.labels import JUNK, OUTLIERS
 from ssr2_vlc.inputs.photos import KnownPhotos
 from ssr2_vlc.review.naming import distinct
 from ssr2_vlc.storage import cluster_names, read_json
@@ -27,45 +28,48 @@ def known_photos(folder: Path) -> KnownPhotos:
     result = read_json(folder / "results.json")
     if result["settings"]["dataset"]:
         return KnownPhotos()
-    with _embeddings(folder, result, {}) as stored:
-        hashes = stored["hashes"].tolist()
-        by_path = result.get("other_paths", {}) | dict(zip(stored["paths"].tolist(), hashes, strict=True))
-        return KnownPhotos(by_path, dict(zip(map(str, stored.get("pictures", ())), hashes, strict=False)))
+    stored = _embeddings(folder, result, {})
+    hashes = stored["hashes"].tolist()
+    by_path = result.get("other_paths", {}) | dict(zip(stored["paths"].tolist(), hashes, strict=True))
+    return KnownPhotos(by_path, dict(zip(map(str, stored.get("pictures", ())), hashes, strict=False)))
 
 
-@contextlib.contextmanager
-def _embeddings(folder: Path, result: dict[str, Any], hashes: Mapping[str, str]) -> Iterator[Mapping[str, np.ndarray]]:
+def _embeddings(folder: Path, result: dict[str, Any], hashes: Mapping[str, str]) -> dict[str, np.ndarray]:
     try:
-        with upgrade.embeddings(folder, result, hashes) as stored:
-            yield stored
+        return upgrade.embeddings(folder, result, hashes)
     except (OSError, ValueError, LookupError) as error:
         raise UserError(f"--previous {folder} has a damaged or missing file ({error}): restore it") from error
 
 
 class Previous:
-    """A finished run, seen from the photos of this one. Classes are known by their numbers in its predictions.csv."""
+    """A finished run, seen from the photos of this one. Classes are known by their numbers in its predictions.csv.
+
+    For each photo (N,): whether it `was_there` and `was_labelled`, the row that stood for its burst, and its class's number,
+    which is -1 for junk, outliers and added photos.
+    """
 
     def __init__(self, folder: Path, split: Split, hashes: Sequence[str]) -> None:
         self.folder = folder
         self.split = split
         self.result = read_json(folder / "results.json")
         self.names: list[str] = self.result["names"]
-        self.hashes = dict(zip(split.paths, hashes, strict=True))
-        numbers, was_labelled = self._stored_classes(hashes)
-        self.numbers = torch.tensor(numbers)  # (N,): each photo's class there, or -1 if it was not there
-        self.was_labelled = torch.tensor(was_labelled)
-        first: dict[str, int] = {}  # a photo can have several rows, of which a labelled one comes first
-        self.is_first = torch.tensor([first.setdefault(content, row) == row for row, content in enumerate(hashes)])
-        self.rows = first
-        self.anchors = torch.zeros_like(self.is_first)
-        self.anchored: list[str] = []  # the classes that have some
+        stored = _embeddings(folder, self.result, dict(zip(split.paths, hashes, strict=True)))
+        classes = np.where(stored["outliers"], -1, stored["clusters"])
+        self.in_use = sorted(set(classes.tolist()) - {-1})
 
-    def _stored_classes(self, hashes: Sequence[str]) -> tuple[list[int], list[bool]]:
-        """Photos are recognised by their content."""
-        with _embeddings(self.folder, self.result, self.hashes) as stored:
-            numbers = dict(zip(stored["hashes"].tolist(), stored["clusters"].tolist(), strict=True))
-            labelled = set(stored["hashes"][stored["labelled"]].tolist())
-        return [numbers.get(content, -1) for content in hashes], [content in labelled for content in hashes]
+        # Photos are recognised by their content. A labelled file comes first.
+        stored_rows = {content: row for row, content in reversed(list(enumerate(stored["hashes"].tolist())))}
+        there = np.array([stored_rows.get(content, -1) for content in hashes])
+        self.was_there = torch.from_numpy(there >= 0)
+        self.numbers = torch.from_numpy(np.append(classes, -1)[there])
+        self.was_labelled = torch.from_numpy(np.append(stored["labelled"], False)[there])
+        rows = {content: row for row, content in enumerate(hashes)}
+        stood_for = np.append(stored["hashes"][stored["stand_ins"]], "")[there].tolist()
+        self.stand_ins = [rows.get(content, row) for row, content in enumerate(stood_for)]
+        self._image, self._there = stored["image"], there
+
+        self.anchors = torch.zeros_like(self.was_there)
+        self.anchored: list[str] = []  # the classes that have some
 
     def _guess_called(self, name: str) -> int | None:
         """The number of the class that the run only guessed at under this name. None if renaming has left that in doubt."""
@@ -83,24 +87,22 @@ class Previous:
         """The labels to cluster with. One photo that was moved into a guessed class would otherwise define it alone, so the
         class's most typical photos stand beside it. They are never written as labels.
         """
-        labels, is_free = labels.clone(), (labels < 0) & self.is_first & ~junk
-        guessed = {label: self._guess_called(name) for label, name in enumerate(self.split.old_classes)}
-        guessed = {label: number for label, number in guessed.items() if number is not None and (labels == label).sum() < ANCHORS}
-        if not guessed:
-            return labels
-        with _embeddings(self.folder, self.result, self.hashes) as stored:
-            all_z, all_hashes, clusters = stored["image"], stored["hashes"], stored["clusters"]
-        for label, number in guessed.items():
-            z, hashes, lacking = all_z[clusters == number], all_hashes[clusters == number], ANCHORS - int((labels == label).sum())
-            typical = dict.fromkeys(self.rows[content] for content in hashes[np.argsort(-z @ z.sum(0))] if content in self.rows)
-            rows = [row for row in typical if is_free[row]][:lacking]
+        labels = labels.clone()
+        for label, name in enumerate(self.split.old_classes):
+            number, lacking = self._guess_called(name), ANCHORS - int((labels == label).sum())
+            if number is None or lacking <= 0:
+                continue
+            members = (self.numbers == number).nonzero()[:, 0]
+            z = self._image[self._there[members.numpy()]]
+            typical = members[np.argsort(-z @ z.sum(0))]
+            rows = typical[(labels[typical] < 0) & ~junk[typical]][:lacking]
             labels[rows], self.anchors[rows] = label, True
-            self.anchored.append(self.split.old_classes[label])
+            self.anchored.append(name)
         return labels
 
     def as_guesses(self, clusters: Tensor, confidence: Tensor) -> Tensor:
         """An anchor gets the usual confidence of its class's other guesses, and not a label's."""
-        confidence, is_guess = confidence.clone(), torch.from_numpy(self.split.labels < 0) & self.is_first & ~self.anchors
+        confidence, is_guess = confidence.clone(), torch.from_numpy(self.split.labels < 0) & ~self.anchors
         for row in self.anchors.nonzero()[:, 0]:
             others = confidence[is_guess & (clusters == clusters[row])]
             confidence[row] = others.median() if len(others) else 0.5
@@ -110,38 +112,52 @@ class Previous:
         """The clusters (N,) to stay in, -1 for added photos. None where labels have changed, or most photos are new."""
         labels, old = torch.from_numpy(self.split.labels), self.split.old_classes
         numbers = self.result["numbers"]
-        seen = self.numbers >= 0
         if cluster_names(self.result)[: self.result["n_old"]] != old or k not in (None, len(numbers)):
             return None
         clusters = torch.full((len(self.names) + 1,), -1).index_put_((torch.tensor(numbers),), torch.arange(len(numbers)))
         clusters = clusters[self.numbers]
-        relabelled = seen & (labels >= 0) & (~self.was_labelled | (clusters != labels))
-        if relabelled.any() or seen[labels < 0].float().mean() < 0.5:
+        relabelled = self.was_there & (labels >= 0) & (~self.was_labelled | (clusters != labels))
+        if relabelled.any() or self.was_there[labels < 0].float().mean() < 0.5:
             return None
         return clusters
 
-    def _overlaps(self, clusters: Tensor, k: int) -> np.ndarray:
-        """How many photos (k, numbers) each cluster has from each earlier class."""
-        seen, width = (self.numbers >= 0) & self.is_first, len(self.names)
-        return torch.bincount(clusters[seen] * width + self.numbers[seen], minlength=k * width).view(k, width).numpy()
+    def as_reviewed(self, marks: Sequence[str]) -> list[str]:
+        """Where the run's report showed each photo, under the corrections that are now labels. Empty for an added photo."""
+        names = list(self.names)
+        for name in self.split.old_classes:
+            if (number := self._guess_called(name)) is not None:
+                names[number] = name
+        said = [self.split.old_classes[label] if label >= 0 else "" for label in self.split.labels]
+        said = [mark if mark in (JUNK, OUTLIERS) else label for mark, label in zip(marks, said, strict=True)]
+
+        guesses = self.numbers.masked_fill(self.was_labelled, -1).tolist()  # a photo whose label came off has none
+        shown = []
+        for row, (was_there, stand_in) in enumerate(zip(self.was_there.tolist(), self.stand_ins, strict=True)):
+            guess = names[guesses[stand_in]] if guesses[stand_in] >= 0 else OUTLIERS
+            shown.append(said[row] or said[stand_in] or guess * was_there)
+        return shown
+
+    def _overlaps(self, answers: Answers, k: int) -> np.ndarray:
+        """How many photos (k + 1, numbers) each cluster has from each earlier class. The last row is junk and outliers."""
+        places, seen, width = answers.clusters.masked_fill(answers.outliers, k), self.numbers >= 0, len(self.names)
+        return torch.bincount(places[seen] * width + self.numbers[seen], minlength=(k + 1) * width).view(-1, width).numpy()
 
     def _continued(self, overlaps: np.ndarray, names: Sequence[str]) -> dict[int, int]:
         """The earlier class that each cluster continues: a labelled one by its name, and others by their photos."""
         by_name = {name.casefold(): number for number, name in enumerate(self.names) if name}
         old = names[: len(self.split.old_classes)]
         continued = {c: by_name[name.casefold()] for c, name in enumerate(old) if name.casefold() in by_name}
-        free = overlaps.copy()
+        free = overlaps[:-1].copy()
         free[list(continued)] = free[:, list(continued.values())] = 0
         for c, number in zip(*linear_sum_assignment(free, maximize=True), strict=True):
             if free[c, number] > SHARE * overlaps[:, number].sum():
                 continued[int(c)] = int(number)
         return continued
 
-    def carry_over(self, clusters: Tensor, names: Sequence[str], keep_names: bool) -> tuple[list[int], list[str], dict[str, Any]]:
-        """Each cluster's number and name, and what has changed. Numbers of classes that have gone are not used again."""
+    def carry_over(self, answers: Answers, names: Sequence[str], keep_names: bool) -> tuple[list[int], list[str]]:
+        """Each cluster's number and name. Numbers of classes that have gone are not used again."""
         k, n_old = len(names), len(self.split.old_classes)
-        overlaps = self._overlaps(clusters, k)
-        continued = self._continued(overlaps, names)
+        continued = self._continued(self._overlaps(answers, k), names)
         fresh = iter(range(len(self.names), len(self.names) + k))
         numbers = [continued[c] if c in continued else next(fresh) for c in range(k)]
 
@@ -150,28 +166,37 @@ class Previous:
         wanted = [*names[:n_old], *(self.names[numbers[c]] for c in kept)]
         wanted += [f"cluster {numbers[c]}" if names[c] == f"cluster {c}" else names[c] for c in others]
         by_cluster = dict(zip([*range(n_old), *kept, *others], distinct(wanted), strict=True))
-        names = [by_cluster[c] for c in range(k)]
-        return numbers, names, self._changes(clusters, overlaps, numbers, names)
+        return numbers, [by_cluster[c] for c in range(k)]
 
-    def _changes(self, clusters: Tensor, overlaps: np.ndarray, numbers: list[int], names: list[str]) -> dict[str, Any]:
-        large = overlaps > SHARE * overlaps.sum(0)
-        is_fresh = np.array(numbers) >= len(self.names)
-        mostly_from = is_fresh[:, None] & (2 * overlaps > np.bincount(clusters[self.is_first], minlength=len(names))[:, None])
-        gone = [number for number, name in enumerate(self.names) if name and number not in numbers]
-        moved = self.is_first & (self.numbers >= 0) & (self.numbers != torch.tensor(numbers)[clusters])
-        moves = Counter(zip(self.numbers[moved].tolist(), clusters[moved].tolist(), strict=True))
+    def _moves(self, answers: Answers, junk: Tensor, numbers: list[int], names: list[str]) -> Counter[tuple[str, str]]:
+        """By the names of the places from and to which photos have moved. Junk and outliers are in no class."""
+        now = torch.tensor(numbers)[answers.clusters].masked_fill(answers.outliers, -1)
+        moves: Counter[tuple[str, str]] = Counter()
+        for row in (self.was_there & (self.numbers != now)).nonzero()[:, 0].tolist():
+            before = self.names[self.numbers[row]] if self.numbers[row] >= 0 else "no class"
+            after = OUTLIERS if answers.outliers[row] else names[answers.clusters[row]]
+            moves[before, JUNK if junk[row] else after] += 1
+        return moves
+
+    def changes(self, answers: Answers, junk: Tensor, numbers: list[int], names: list[str]) -> dict[str, Any]:
+        """For "since" in results.json. numbers, names: as `carry_over` gives them."""
+        all_overlaps = self._overlaps(answers, len(names))
+        overlaps, sizes = all_overlaps[:-1], np.bincount(answers.clusters[~answers.outliers], minlength=len(names))
+        large = overlaps > SHARE * all_overlaps.sum(0)
+        is_fresh = (np.array(numbers) >= len(self.names)) & (sizes > 0)
+        mostly_from = is_fresh[:, None] & (2 * overlaps > sizes[:, None])
+        in_use = {number: name for number, name, size in zip(numbers, names, sizes, strict=True) if size}
+        gone = [number for number in self.in_use if number not in in_use]
+        kept = [number for number in self.in_use if number in in_use]
+        moves = self._moves(answers, junk, numbers, names)
         return {
             "run": str(self.folder),
-            "added_photos": int((self.is_first & (self.numbers < 0)).sum()),
-            "moved_photos": int(moved.sum()),
-            "moves": [[self.names[number], names[c], count] for (number, c), count in moves.most_common(30)],
+            "added_photos": int((~self.was_there).sum()),
+            "moved_photos": moves.total(),
+            "moves": [[*places, count] for places, count in moves.most_common(30)],
             "new": [names[c] for c in np.flatnonzero(is_fresh & ~mostly_from.any(1))],
             "split": [[self.names[number], names[c]] for c, number in zip(*mostly_from.nonzero(), strict=True)],
             "merged": [[self.names[number], names[overlaps[:, number].argmax()]] for number in gone if large[:, number].any()],
             "gone": [self.names[number] for number in gone if not large[:, number].any()],
-            "renamed": [
-                [self.names[number], name]
-                for number, name in zip(numbers, names, strict=True)
-                if number < len(self.names) and self.names[number] != name
-            ],
+            "renamed": [[self.names[number], in_use[number]] for number in kept if self.names[number] != in_use[number]],
         }

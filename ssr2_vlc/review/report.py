@@ -23,13 +23,14 @@ from ssr2_vlc.cluster import class_means, sample
 from ssr2_vlc.data import DataError, Source, Split, suffix, view
 from ssr2_vlc.discovery.fitting import Answers
 from ssr2_vlc.inputs.images import load_image
-from ssr2_vlc.inputs.labels import JUNK, NO_LABEL
+from ssr2_vlc.inputs.labels import JUNK, NO_LABEL, OUTLIERS, UNLABELLED
 from ssr2_vlc.system import in_threads
 
 THUMBNAILS = 2400  # at most, over all clusters; the first 1,200 clusters get two each
 POINTS = 1200  # on the map
 LISTED = 200  # skipped files
 SIDE = 96
+HARDLY = 60  # percent
 IN_BROWSERS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".avif"}
 PREVIEWS = 10_000  # at most, of photos in other formats
 PREVIEW_PIXELS = 150_000_000  # of all those together
@@ -43,7 +44,7 @@ class Review(NamedTuple):
 
     label_next: Sequence[int] = ()
     marked: Sequence[int] = ()  # the rows that their owner has marked as junk
-    junk: Sequence[str] = ()  # and the files of such photos that are in no row
+    elsewhere: Sequence[int] = ()  # those that are not in the inbox, and so reach the next round only through the saved file
     conflicts: Sequence[tuple[str, str, int]] = ()  # the path, label and row of each photo that has several labels
     missing: Sequence[tuple[str, str]] = ()  # the path and label of each labelled photo that cannot be read
     command: str = ""  # the next round's, but for its file of labels
@@ -57,6 +58,16 @@ def compared(result: dict[str, Any]) -> dict[str, Any]:
     if "start" in result:
         names = {"start": "its start, untrained"} | names
     return {name: result[key] for key, name in names.items() if key in result}
+
+
+def doubt(result: dict[str, Any]) -> str:
+    """A line for a run whose labels predict each other badly. Otherwise empty."""
+    share = result.get("labels_predicted", 100)
+    if share >= HARDLY:
+        return ""
+    evidence = f"only {share:.0f}% of the labels are predicted by the others"
+    cure = "check the labels, crop the photos to their subjects, or try other encoders"
+    return f"the encoder can hardly tell the known classes apart ({evidence}): {cure}"
 
 
 def thumbnail(source: Source, whole: int = 0) -> str:
@@ -167,26 +178,26 @@ def _previews(sources: Sequence[Source], rows: list[int], shown: set[int]) -> di
 
 def _for_script(split: Split, answers: Answers, halves: Tensor, cards: list[dict[str, Any]], review: Review) -> dict[str, Any]:
     """A list for each property, since a record for each of 100,000 photos would be slow to read."""
-    places = [os.path.split(os.path.abspath(str(source))) for source in [*split.sources, *review.junk]]
+    places = [os.path.split(os.path.abspath(str(source))) for source in split.sources]
     folders = {folder: number for number, folder in enumerate(dict.fromkeys(folder for folder, _ in places))}
-    junk_rows = list(range(len(split.sources), len(places)))  # for the page alone
     keys = ("id", "name", "new", "close", "mixed", "typical", "doubtful")
     return {
         "folders": [os.path.join(folder, "") for folder in folders],
         "folder": [folders[folder] for folder, _ in places],
         "file": [name for _, name in places],
-        "cluster": answers.clusters.tolist() + [-1] * len(junk_rows),
+        "cluster": answers.clusters.tolist(),
         "confidence": (100 * answers.confidence).round().int().tolist(),
         "labelled": (split.labels >= 0).nonzero()[0].tolist(),
         "outliers": answers.outliers.nonzero()[:, 0].tolist(),
-        "standIn": answers.stand_ins.tolist() + junk_rows,
+        "standIn": answers.stand_ins.tolist(),
         "half": halves.int().tolist(),
         "classes": [{key: card[key] for key in keys} for card in cards],
         "noLabel": NO_LABEL,
         "labelNext": list(review.label_next),
-        "marked": [*review.marked, *junk_rows],
+        "marked": list(review.marked),
+        "elsewhere": list(review.elsewhere),
         "kept": [*review.conflicts, *((path, label, None) for path, label in review.missing)],
-        "junkLabel": JUNK,
+        "reserved": {"junk": JUNK, "outlier": OUTLIERS, "unlabelled": UNLABELLED},
         "command": review.command,
     }
 
@@ -222,16 +233,16 @@ def render(
     if all(isinstance(source, str) and os.path.isabs(source) for source in split.sources):  # a correction names a file
         run = _for_script(split, answers, halves, cards, review)
         run["previews"] = _previews(split.sources, stands.nonzero()[:, 0].tolist(), set(shown))
-        run["id"] = hashlib.sha256(
-            repr((split.paths, split.old_classes, review.junk, run["cluster"], run["labelled"], run["marked"])).encode()
-        ).hexdigest()[:16]
+        identity = split.paths, split.old_classes, run["cluster"], run["labelled"], run["marked"]
+        run["id"] = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
-    loose = (labels < 0).nonzero()[:, 0]
+    loose = ((labels < 0) if (labels < 0).any() else stands).nonzero()[:, 0]
     mapped = loose[sample(len(loose), POINTS)]
     points = zip(flatten(z[mapped].numpy()).tolist(), clusters[mapped].tolist(), mapped.tolist(), strict=True)
-    script = "\n".join((FOLDER / name).read_text("utf-8") for name in ("corrections.js", "page.js"))
+    script = "\n".join((FOLDER / name).read_text("utf-8") for name in ("corrections.js", "page.js", "input.js"))
     return TEMPLATES.get_template("page.html").render(
         result=result,
+        doubt=doubt(result),
         accuracies={"this run": result} | compared(result),
         cards=[card for card in cards if card["size"] or not card["new"]],
         images=images,

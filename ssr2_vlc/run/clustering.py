@@ -6,6 +6,7 @@ from ssr2_vlc import cluster, system
 from ssr2_vlc.discovery import fitting
 from ssr2_vlc.discovery.fusion import Fusion
 from ssr2_vlc.features.views import Modal
+from ssr2_vlc.inputs.copies import comparing
 from ssr2_vlc.inputs.datasets import Sets
 from ssr2_vlc.inputs.images import Images
 from ssr2_vlc.settings import Common, WithRecipe
@@ -21,7 +22,7 @@ def discover(settings: Common, x: Tensor, pool: Images, k: int | None, n_old: in
     if isinstance(settings, WithRecipe):
         balance = {"auto": None, "on": True, "off": False}[settings.balance]
         switches = fitting.Switches(settings.whiten != "off", settings.smooth != "off", balance)
-    hints = fitting.Hints(junk=pool.junk, originals=pool.originals, n_old=n_old)
+    hints = fitting.Hints(junk=pool.junk, originals=pool.originals, n_old=n_old, are_alike=comparing(pool.sources, pool.looks))
     return system.on_first(lambda: fitting.fit(x, pool.labels, k, settings.seed, switches=switches, hints=hints))
 
 

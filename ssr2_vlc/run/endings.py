@@ -10,6 +10,7 @@ from ssr2_vlc import cluster, system
 from ssr2_vlc.discovery.fitting import Answers, Fit
 from ssr2_vlc.discovery.fusion import Fusion
 from ssr2_vlc.features.views import Modal, Views
+from ssr2_vlc.inputs.copies import comparing
 from ssr2_vlc.inputs.datasets import Sets
 from ssr2_vlc.models import vote
 from ssr2_vlc.run import clustering
@@ -18,6 +19,13 @@ from ssr2_vlc.run.outcome import Outcome
 from ssr2_vlc.run.predictor import Predictor
 
 Find = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # the pool's unit rows (N, d) and K -> clusters (N,) and centres (K, d)
+
+
+def _of_the_scored(run: Run[Any], fit: Fit, x: Tensor) -> Answers:
+    """x: their rows, which are the fitted ones unless the run is inductive."""
+    if run.settings.inductive:
+        return fit.model.sort(x, comparing(run.images.scored.sources))
+    return fit.answers
 
 
 class Voting:
@@ -49,7 +57,7 @@ class Voting:
         fit = clustering.discover(run.settings, fusion(z.pool), run.pool, self.k)
         if numbered_as is not None:
             fit = fit.numbered_as(numbered_as, run.pool.labels)
-        return fusion, fit, fit.model.sort(fusion(z.scored)) if run.settings.inductive else fit.answers
+        return fusion, fit, _of_the_scored(run, fit, fusion(z.scored))
 
     def first_clustering(self) -> tuple[Modal, Fit]:
         """The pool's embeddings as they are now, and their clustering, whose score is the run's `start`."""
@@ -82,8 +90,8 @@ class Voting:
 
 def _by_discovery(run: Run[Any], v: Sets[Tensor], k: int) -> tuple[Answers, Mapping[str, Tensor], dict[str, Any]]:
     fit = clustering.discover(run.settings, v.pool, run.pool, k)
-    answers = fit.model.sort(v.scored) if run.settings.inductive else fit.answers
-    return answers, fit.model.tensors(), {"ingredients": clustering.ingredients(run.settings, fit)}
+    summary = {"ingredients": clustering.ingredients(run.settings, fit)} | fit.summary()
+    return _of_the_scored(run, fit, v.scored), fit.model.tensors(), summary
 
 
 def _by_centres(run: Run[Any], v: Sets[Tensor], k: int, find: Find) -> tuple[Answers, Mapping[str, Tensor], dict[str, Any]]:

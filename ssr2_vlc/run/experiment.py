@@ -36,6 +36,7 @@ from ssr2_vlc.system import UserError, say
 
 M = TypeVar("M", bound=nn.Module)
 SLOW_CHECKPOINT = 0.25  # seconds
+NAMED = 30  # known classes, at the start of a run
 
 
 class Run(Generic[S]):
@@ -84,12 +85,16 @@ class Run(Generic[S]):
         self._next_checkpoint = 0.0
 
     def _announce(self) -> None:
-        settings, features, labels = self.settings, self.features, self.pool.labels
+        settings, features, labels = self.settings, self.features, self._given.images.pool.labels
         on_cpu = features.device.type == "cpu"
         why = f" ({system.why_no_gpu()})" if on_cpu and settings.device == "auto" else ""
         counts = f"{(labels >= 0).sum():,} labelled and {(labels < 0).sum():,} unlabelled images"
         say(f"{counts}, on {features.device} in {features.precision}{why}")
-        if without := [name for label, name in enumerate(self.known_classes) if label not in labels]:
+        sizes = dict(zip(self.known_classes, torch.bincount(labels[labels >= 0], minlength=len(self.known_classes)), strict=True))
+        named = [f"{name} ({size:,})" for name, size in sizes.items()][:NAMED]
+        more = f", and {len(sizes) - NAMED:,} more" if len(sizes) > NAMED else ""
+        say(f"{len(sizes):,} known class{'es' * (len(sizes) > 1)}: {', '.join(named)}{more}")
+        if without := [name for name, size in sizes.items() if not size]:
             count = f"{len(without)} old classes have no labelled image, such as {without[0]}"
             system.warn(f"{count}: they are scored as Old, but are discovered like new ones, and their names are arbitrary")
         if on_cpu and settings.preset == "paper" and settings.epochs and not {"views", "image_encoder"} & set(settings.changes()):
@@ -123,9 +128,9 @@ class Run(Generic[S]):
         """The given K, or that of the classifiers in the checkpoint, or else the estimate from the frozen image embeddings."""
         if self.k:
             return self.k
-        stored = self.folder.read_checkpoint()
-        if stored and "model.classifiers.image.gain" in stored[0]:
-            return len(stored[0]["model.classifiers.image.gain"])
+        stored = self.folder.read_checkpoint()[0]
+        if "model.classifiers.image.gain" in stored:
+            return len(stored["model.classifiers.image.gain"])
         return self.estimate_k(self._views.frozen.pool["image"])
 
     def initialise(self, model: M) -> M:

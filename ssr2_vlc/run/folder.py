@@ -172,15 +172,19 @@ class Folder(Generic[S]):
         if self.config != self.stored and system.rank() == 0:
             files.write_json(self.path / "config.json", self.config)
 
-    def read_checkpoint(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+    def read_checkpoint(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Its tensors and facts, which are empty if there is none."""
         file = self.path / CHECKPOINT
-        return system.on_first(lambda: load(file, "delete it to start this run again") if file.exists() else None)
+        if not system.on_first(file.exists):
+            return {}, {}
+        tensors, facts = system.on_first(lambda: load(file, "delete it to start this run again"))
+        return upgrade.with_a_row_a_photo(tensors, facts, self.settings, self._identity.given.collection), facts
 
     def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> int:
         """Load the checkpoint if there is one, and return the number of epochs done."""
-        if not (found := self.read_checkpoint()):
+        tensors, progress = self.read_checkpoint()
+        if not progress:
             return 0
-        tensors, progress = found
         try:
             model.load_state_dict(section(tensors, "model"))
         except RuntimeError as error:

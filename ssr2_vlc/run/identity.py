@@ -48,8 +48,8 @@ class Identity:
         self.given = given
         self.contents = dict.fromkeys(_OF_THE_IMAGES, "") | given.contents()
         self.contents |= {name: _text_hash(source) for name, source in settings.texts().items()}
-        if not settings.dataset:
-            self.contents["paths"] = digest(given.splits.pool.paths)
+        if given.collection:
+            self.contents["paths"] = digest(list(given.collection.rows()))
         if settings.init_from and (weights := init_from.fingerprint(Path(settings.init_from))):
             self.contents["init_from"] = weights
         self._load_models = functools.cache(fetching.load_models)
@@ -68,7 +68,7 @@ class Identity:
 
         contents = dict(self.contents)
         if "data" in stored["contents"]:
-            contents["data"] = self.given.digest(stored["texts"])
+            contents["data"] = self.given.digest(stored["texts"], upgrade.listed(settings, self.given.collection))
         if not finished:  # and so no file names the photos yet
             contents.pop("paths", None)
         for name, content in stored["contents"].items():

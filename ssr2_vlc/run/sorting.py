@@ -14,6 +14,7 @@ from ssr2_vlc.discovery import fitting
 from ssr2_vlc.discovery.fitting import Answers
 from ssr2_vlc.features.joined import ENCODERS, JoinedEncoders
 from ssr2_vlc.features.retrieval import Vocabulary, lexicon
+from ssr2_vlc.inputs.copies import comparing
 from ssr2_vlc.inputs.datasets import Sets
 from ssr2_vlc.review.naming import plain
 from ssr2_vlc.run.experiment import Run
@@ -78,16 +79,17 @@ def sort(run: Run[Settings]) -> Outcome:
 
     if not file.exists():  # a run that has clustered keeps its clusters, so that it can be renamed
         staying = run.round.staying() if run.round else None
-        hints = fitting.Hints(staying, pool.junk, pool.originals, len(run.known_classes))
+        hints = fitting.Hints(staying, pool.junk, pool.originals, len(run.known_classes), comparing(pool.sources, pool.looks))
         fit = fitting.fit(x, pool.labels, run.k, settings.seed, encoders.widths, hints=hints)
         facts: dict[str, Any] = {
             "k": fit.n_classes.k,
             "k_range": [fit.n_classes.low, fit.n_classes.high],
             "encoder_weights": fit.block_weights,
+            "summary": fit.summary(),
         }
         facts["predictor"] = {"encoders": settings.encoders}
         storage.save(file, fit.model.tensors() | storage.prefixed("answers", fit.answers._asdict()), facts)
-    tensors, stored = storage.load(file, "delete it to sort these photos again")
+    tensors, stored = run.folder.read_checkpoint()
     answers, k = Answers(**storage.section(tensors, "answers")), stored["k"]
     z = {"image": fitting.Model.stored(tensors).sphere(x)}
 
@@ -95,6 +97,7 @@ def sort(run: Run[Settings]) -> Outcome:
     if settings.dataset:  # it is only ever scored
         baseline = kmeans(F.normalize(x, dim=1), k, pool.labels, settings.seed, restarts=3)[0]
     summary = {"k_range": stored["k_range"], "encoder_weights": dict(zip(encoders.names, stored["encoder_weights"], strict=True))}
+    summary |= stored.get("summary", {})
     embeddings = Sets(z, z, z)
     outcome = Outcome(k, answers, embeddings, embeddings.map(lambda _: {}), None, None, True, summary, {"baseline": baseline})
     typical = _typical_rows(z["image"], answers, range(len(run.known_classes), k))

@@ -21,6 +21,7 @@ from ssr2_vlc.features.retrieval import Prompting, nearest_prompts
 from ssr2_vlc.features.retriever import Retriever
 from ssr2_vlc.features.towers import Features
 from ssr2_vlc.features.views import Modal
+from ssr2_vlc.inputs.copies import comparing
 from ssr2_vlc.inputs.images import Images, as_source, content_hash
 from ssr2_vlc.run.predictor import build
 from ssr2_vlc.run.writing import prediction_rows
@@ -128,11 +129,11 @@ class Trained(nn.Module):
             return self._with_text(images)
         return {"image": self._features.image_tokens(self._towers["image"], images).embed(self._through_head)}
 
-    def _answers(self, z: Modal) -> Answers:
-        described = self._described
+    def _answers(self, images: Images) -> Answers:
+        z, described = self._embeddings(images), self._described
         if self._is_discovered:
             x = Fusion(section(self._tensors, "means"), described["trust"])(z) if self.classifiers else z["image"]
-            return fitting.Model.stored(self._tensors).sort(x)
+            return fitting.Model.stored(self._tensors).sort(x, comparing(images.sources))
         if self.classifiers:
             return Answers.plain(*models.vote(self.classifiers, z, described["trust"], described["temperature"]))
         rule = section(self._tensors, "rule")
@@ -148,4 +149,4 @@ class Trained(nn.Module):
     def predict(self, photos: Photo | Iterable[Photo]) -> list[dict[str, Any]]:
         """For each photo, the columns of predictions.csv."""
         names, images = _listed(photos)
-        return prediction_rows(names, self._answers(self._embeddings(images)), self.result, self._is_discovered)
+        return prediction_rows(names, self._answers(images), self.result, self._is_discovered)

@@ -58,16 +58,25 @@ def _add_truth(rows: list[dict[str, Any]], split: Split) -> None:
             row["group"] = str(split.groups[i])
 
 
-def _write_embeddings(file: Path, splits: Sequence[Split], embeddings: Sequence[dict[str, Tensor]], **scored: Any) -> None:
-    """`paths`, and each modality's unit rows in the same order. `scored` has further arrays, for the last split's rows."""
-    paths = [path for split in splits for path in split.paths]
-    once = np.sort(np.unique(paths, return_index=True)[1]) if splits[0].truth is None else np.arange(len(paths))
-    arrays: dict[str, Any] = {"format": FORMAT, "paths": np.array(paths)[once]}
-    for modality in embeddings[0]:
-        arrays[modality] = torch.cat([part[modality] for part in embeddings]).numpy()[once]
-    arrays |= {name: np.asarray(values)[once if len(splits) == 1 else ...] for name, values in scored.items()}
-    with files.writing(file) as stream:
-        np.savez(stream, **arrays)
+def _of_the_loose(table: list[dict[str, Any]], split: Split, this_round: Round | None) -> list[dict[str, Any]]:
+    if this_round:
+        return this_round.for_each_loose_file(table)
+    return [table[row] for row in np.flatnonzero(split.labels < 0)]
+
+
+def _arrays(given: Given, outcome: Outcome, answers: Answers, numbers: list[int], inductive: bool) -> dict[str, np.ndarray]:
+    """For embeddings.npz: `paths`, each modality's unit rows in the same order, and what is known of the scored images."""
+    n_sets = 3 if inductive else 1  # all three, or the pool
+    arrays = {"paths": np.array([path for split in given.splits[:n_sets] for path in split.paths])}
+    for modality in outcome.embeddings.pool:
+        arrays[modality] = torch.cat([part[modality] for part in outcome.embeddings[:n_sets]]).numpy()
+    return arrays | {
+        "hashes": np.array(given.images.scored.hashes),
+        "clusters": np.array(numbers)[answers.clusters.numpy()],
+        "labelled": given.splits.scored.labels >= 0,
+        "outliers": answers.outliers.numpy(),
+        "stand_ins": answers.stand_ins.numpy(),
+    }
 
 
 def _named(
@@ -77,6 +86,8 @@ def _named(
     split = given.splits.scored
     labels = torch.from_numpy(split.labels)
     answers = outcome.answers._replace(clusters=torch.where(labels >= 0, labels, outcome.answers.clusters))
+    if not outcome.is_discovered:  # only discovery questions a label
+        answers = answers._replace(confidence=answers.confidence.masked_fill(labels >= 0, 1))
     if this_round:
         answers = this_round.settled(answers)
     names, words = name_classes(outcome.vocabulary, answers.clusters, outcome.k, split.old_classes)
@@ -88,10 +99,11 @@ def _named(
 
 
 def _to_label_next(split: Split, z: Tensor, answers: Answers, review: report.Review) -> list[int]:
-    labels = torch.from_numpy(split.labels)
-    is_open = (labels < 0) & (answers.duplicate_of < 0)  # outliers too, which may be the first of a new class
+    labels, is_distinct = torch.from_numpy(split.labels), answers.duplicate_of < 0
+    questioned = ((labels >= 0) & is_distinct & (answers.confidence < 1)).nonzero()[: SUGGESTED // 2, 0].tolist()
+    is_open = (labels < 0) & is_distinct  # outliers too, which may be the first of a new class
     is_open[list(review.marked)] = False
-    return label_next(z, answers.confidence, labels, is_open, SUGGESTED).tolist()
+    return questioned + label_next(z, answers.confidence, labels, is_open, SUGGESTED - len(questioned)).tolist()
 
 
 def draft(folder: Path, given: Given, outcome: Outcome, this_round: Round | None) -> None:
@@ -99,7 +111,7 @@ def draft(folder: Path, given: Given, outcome: Outcome, this_round: Round | None
     split = given.splits.scored
     answers, entries, _ = _named(given, outcome, this_round, "")
     table = prediction_rows(split.paths, answers, entries, further=True)
-    write_predictions(folder / "predictions.csv", [table[row] for row in np.flatnonzero(split.labels < 0)])
+    write_predictions(folder / "predictions.csv", _of_the_loose(table, split, this_round))
 
 
 def finish(folder: Folder[Any], given: Given, outcome: Outcome, this_round: Round | None) -> None:
@@ -135,25 +147,21 @@ def finish(folder: Folder[Any], given: Given, outcome: Outcome, this_round: Roun
     predictions = folder.path / "predictions.csv"
     table = prediction_rows(split.paths, answers, result, further=outcome.is_discovered)
     _add_truth(table, split)
-    write_predictions(predictions, [table[row] for row in rows])
+    write_predictions(predictions, _of_the_loose(table, split, this_round))
     result["predictions"] = content_hash(str(predictions))
     if outcome.is_discovered:
         result["n_outliers"] = int(answers.outliers[rows].sum())
-        result["n_duplicates"] = sum(split.paths[answers.stand_ins[row]] != split.paths[row] for row in rows)
+        result["n_duplicates"] = int((answers.duplicate_of[rows] >= 0).sum())
     review = this_round.review() if this_round else report.Review()
     review = review._replace(label_next=_to_label_next(split, z, answers, review))
     guesses = [(split.paths[row], "", names[answers.clusters[row]]) for row in review.label_next]
     files.write_csv(folder.path / "label_next.csv", ("path", "label", "guess"), guesses)
 
-    n_sets = 3 if settings.inductive else 1  # all three, or the pool
-    arrays = {
-        "hashes": given.images.scored.hashes,
-        "clusters": np.array(numbers)[answers.clusters],
-        "labelled": split.labels >= 0,
-    }
+    arrays = _arrays(given, outcome, answers, numbers, settings.inductive)
     if this_round:
-        arrays |= this_round.arrays()
-    _write_embeddings(folder.path / "embeddings.npz", list(splits)[:n_sets], list(outcome.embeddings)[:n_sets], **arrays)
+        arrays = this_round.for_each_file(arrays)
+    with files.writing(folder.path / "embeddings.npz") as stream:
+        np.savez(stream, allow_pickle=False, format=FORMAT, **arrays)
     page = report.render(split, answers, z, words, result | {"names": names}, folder.log, skipped, review)
     files.write(folder.path / "report.html", page.encode(errors="replace"))
     files.write_json(folder.path / "results.json", result)
@@ -165,8 +173,10 @@ def summary(folder: Path, result: dict[str, Any]) -> str:
     lines = [f"K = {result['k']} ({result['k_source']}): {result['n_old']} known and {result['k'] - result['n_old']} new classes"]
     if "k_range" in result and result["k_range"][0] < result["k_range"][1]:
         lines[0] += "; K is plausibly from {} to {}".format(*result["k_range"])
-    if result["clusters_in_use"] < result["k"]:
+    if 0 < result["clusters_in_use"] < result["k"]:
         lines.append(f"the unlabelled images are in {result['clusters_in_use']} of those {result['k']} clusters")
+    if doubt := report.doubt(result):
+        lines.append(doubt)
     if result.get("collapsed"):
         lines.append("training has collapsed: it no longer tells the images apart. Lower --lr and --encoder-lr")
     if result.get("n_outliers") or result.get("n_duplicates"):

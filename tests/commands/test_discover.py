@@ -1,5 +1,6 @@
 """discover.py as a command, and the loop of correcting a result and running again."""
 
+import itertools
 import os
 import shutil
 from collections import Counter
@@ -12,7 +13,7 @@ from helpers import both_scripts, edit, paint, paint_classes, parsed, read_csv, 
 from PIL import Image, PngImagePlugin
 
 import predict
-from ssr2_vlc import data
+from ssr2_vlc import data, files
 from ssr2_vlc import eval as tables
 from ssr2_vlc.inputs import images
 from ssr2_vlc.run import writing
@@ -231,3 +232,47 @@ def test_a_subject_at_one_end_of_a_wide_photo_is_seen(train, home, weights):
         canvas.save(file)
     finished = train.discover(*home, "--encoders", f"{weights / 'dinov2'}@28", "--retriever", "", "--vocabulary", "")
     assert finished.results["k"] == len(groups(finished)) == 5
+
+
+@pytest.mark.parametrize("filler", ["0", "unknown"])
+def test_a_table_that_labels_every_photo_is_refused_with_the_cause(filler, train, home, tmp_path):
+    rows = [(path, path.parent.name if path.stem < "2" else filler) for path in home[1].rglob("*.png")]
+    files.write_csv(tmp_path / "all.csv", ("path", "label"), rows)
+    told = refusal(train.discover, tmp_path / "all.csv", home[1])
+    assert "nothing is left to sort" in told and f"30 of them as '{filler}'" in told
+
+
+def test_a_run_counts_each_photo_once_and_names_its_known_classes(train, home, tmp_path, capsys):
+    rows = [(home[1] / f"class{c}/{i}.png", f"class{c}") for c in range(2) for i in range(2 + c)]
+    files.write_csv(tmp_path / "some.csv", ("path", "label"), rows)
+    finished = train.discover(tmp_path / "some.csv", home[1])
+    told = capsys.readouterr().err
+    assert "5 labelled and 35 unlabelled images" in told and "2 known classes: class0 (2), class1 (3)" in told
+    assert len(finished.predictions) == 40
+
+    shutil.copytree(home[0], tmp_path / "deeper/birds")
+    train.discover(tmp_path / "deeper", home[1])
+    assert "1 known class: birds (12)" in capsys.readouterr().err
+
+
+def test_a_label_that_fits_badly_stays_and_is_the_first_to_label_next(train, home):
+    wrong = shutil.move(home[1] / "class4/0.png", home[0] / "class0/wrong.png")
+    finished = train.discover(*home)
+    assert read_csv(finished.folder / "label_next.csv")[0] == {"path": str(wrong), "label": "", "guess": "class0"}
+    assert finished.results["k"] == len(groups(finished)) == len(set(names_of(finished).values())) == 5
+
+
+def test_labels_that_do_not_predict_each_other_get_a_line_and_a_low_confidence(train, home, capsys):
+    rng = np.random.default_rng(0)
+    for name, colour, i in itertools.product("abcd", range(3), range(2)):
+        paint(home[0].with_name("by chance") / name / f"{colour}-{i}.png", colour, rng)
+    finished = train.discover(home[0].with_name("by chance"), home[1])
+    assert "can hardly tell the known classes apart" in capsys.readouterr().out
+    assert "can hardly tell" in (finished.folder / "report.html").read_text(encoding="utf-8")
+    assert np.mean([float(row["confidence"]) for row in finished.predictions]) < 0.4
+
+
+def test_a_used_export_folder_is_refused_before_the_work(train, home, tmp_path):
+    first = train.discover(*home, "--export", tmp_path / "classes")
+    told = refusal(train.discover, *home, "--previous", first.folder, "--export", tmp_path / "classes", out=tmp_path / "second")
+    assert "give a new folder" in told and not (tmp_path / "second/config.json").exists()

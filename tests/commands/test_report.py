@@ -2,11 +2,13 @@
 
 import csv
 import io
+import json
 import os
 import random
 import shlex
 import shutil
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ from ssr2_vlc.data import Split
 from ssr2_vlc.discovery.fitting import Answers
 from ssr2_vlc.discovery.strays import Surroundings
 from ssr2_vlc.inputs.images import content_hash
+from ssr2_vlc.inputs.photos import NAMES
 from ssr2_vlc.review import report
 
 SCRIPT, BOLD = "</script>", "<b>x"
@@ -33,11 +36,13 @@ SAVE = """async () => {
   [HTMLAnchorElement.prototype.click, URL.createObjectURL] = [click, address];
   return [name, await blob.text()];
 }"""
-CLASSES = """[...document.querySelectorAll("article:not(#suggested):not(#strays):not([hidden])")].map((card) => [
-  card.id === "junk" ? "(junk)" : card.querySelector("h3").textContent,
+CLASSES = """[...document.querySelectorAll("article:not(#suggested):not([hidden])")].map((card) => [
+  { junk: "(junk)", strays: "(outliers)" }[card.id] ?? card.querySelector("h3").textContent,
   [...card.querySelectorAll("figure")].map((figure) => figure.title),
 ])"""
-ACTIONS = ["move", "new", "junk", "confirm", "off", "accept", "rename", "merge", "undo", "redo", "reload", "tab"]
+ACTIONS = ["move", "new", "junk", "confirm", "off", "accept", "rename", "merge", "undo", "redo", "reload", "tab", "meanwhile"]
+NO_CLASS = ("(junk)", "(outliers)")
+NO_LABEL = ("(outliers)", "(unlabelled)")
 
 
 class Tabs:
@@ -51,6 +56,10 @@ class Tabs:
         """A tab, and the list to which its script's errors go."""
         if not self.free:
             new = self.context.new_page()
+            new.add_init_script("delete Map.groupBy; delete Object.groupBy")  # as in Safari before 17.4
+            new.add_init_script(
+                "addEventListener('beforeunload', (event) => event.isTrusted && event.stopImmediatePropagation())"
+            )
             new.on("pageerror", lambda error: self.errors.get(new, []).append(error))
             self.free.append(new)
         tab = self.free.pop()
@@ -116,7 +125,25 @@ class Page:
         """The labels of the inbox's photos, by their class folder and name."""
         return {path.split("/inbox/")[1]: label for path, label in self.saved() if "/inbox/" in path}
 
-    def next_round(self):
+    def classes(self):
+        """Each place's name, with its photos' paths."""
+        self.show_all()
+        return {name: paths for name, paths in self.page.evaluate(CLASSES) if paths}
+
+    def focused(self):
+        """A photo's path, or else the element's text."""
+        return self.page.evaluate("document.activeElement.title || document.activeElement.textContent")
+
+    def export(self):
+        """The next round with the --export that the page suggests, and each exported photo's class by its content."""
+        flags = self.page.text_content("#export").split()
+        finished = self.next_round(*flags)
+        names = json.loads(Path(flags[1], NAMES).read_text())
+        photos = [(content_hash(str(file)), names[file.parent.name]) for file in Path(flags[1]).glob("*/*")]
+        assert len(photos) == len(dict(photos))
+        return finished, dict(photos)
+
+    def next_round(self, *more):
         """Save among the downloads, and give the command that the page shows."""
         name, text = self.page.evaluate(SAVE)
         (Path.home() / "Downloads" / name).write_text(text, encoding="utf-8-sig", newline="")
@@ -124,7 +151,7 @@ class Page:
         assert (python, Path(script)) == (sys.executable, ROOT.resolve() / "discover.py")
         runs = Path(flags[1]).parent
         before = set(runs.glob("*/results.json"))
-        discover.main(flags)
+        discover.main([*flags, *more])
         (new,) = set(runs.glob("*/results.json")) - before
         return Finished(new.parent)
 
@@ -197,7 +224,7 @@ def test_every_kind_of_correction_is_honoured_in_three_rounds(first, tabs, tmp_p
     page = Page(tabs, first)
     page.show_all()
     guess = {c: page.name_of(f"inbox/class{c}/0.png") for c in range(6)}
-    assert page.photo("inbox/class0/0.png").locator(".frames").text_content() == "×2"
+    assert not page.page.locator(".frames").count()  # a copy is the same photo
     page.on("inbox/class0/0.png", "m", BOLD)
     page.on("inbox/class0/1.png", "j")
     page.press("class2/0.png", "Rename", SCRIPT)
@@ -211,7 +238,7 @@ def test_every_kind_of_correction_is_honoured_in_three_rounds(first, tabs, tmp_p
     page.page.click("#undo")
 
     page.page.reload()
-    assert page.status() == "7 corrections" and page.card("inbox/class0/1.png").get_attribute("id") == "junk"
+    assert page.status() == "7 corrections, not saved" and page.card("inbox/class0/1.png").get_attribute("id") == "junk"
     assert not page.errors and not page.page.locator("article b").count()
     expected = dict.fromkeys(whole("class2"), SCRIPT) | dict.fromkeys(whole("class3") + whole("class4"), "=both")
     expected |= dict.fromkeys(whole("class5"), guess[5]) | {"class5/1.png": "half", "class5/2.png": "half"}
@@ -228,21 +255,20 @@ def test_every_kind_of_correction_is_honoured_in_three_rounds(first, tabs, tmp_p
     assert second.results["local"] == first.results["local"] and second.results["seed"] == 3
     assert second.results["settings"]["encoders"] == first.results["settings"]["encoders"]
 
-    # Each photo counts once, though it has a labelled row and a loose one, or a copy.
+    # Each photo counts once, though it is both labelled and in the inbox, or has a copy.
     since = second.results["since"]
     assert [guess[4], "=both", 8] in since["moves"] or [guess[3], "=both", 8] in since["moves"]
     assert [guess[5], "half", 2] in since["moves"] and ["class0", BOLD, 1] in since["moves"] and since["added_photos"] == 0
 
     again = Page(tabs, second)
     assert f"{guess[2]} is now called {SCRIPT}" in again.page.inner_text("body") and "half split from" in again.page.content()
-    assert again.saved() == page.saved()
+    assert again.saved() == page.saved() and not again.page.locator(".frames").count()
     again.on("inbox/class1/0.png", "c")
     assert Page(tabs, again.next_round()).said() == expected | {"class1/0.png": BOLD}
 
 
 def test_the_browser_downloads_the_file_that_the_command_names(shown, downloads):
-    assert shown.page.is_visible("#command") and "--labelled" not in shown.page.text_content("#command")
-    assert "--export" in shown.page.inner_text("#help")
+    assert shown.page.text_content("#command code").endswith(f"--labelled {shown.page.evaluate(SAVE)[0]}")
     announced, names = [], set()  # Chromium announces a download, and Firefox writes it under its name
     shown.page.on("download", lambda download: announced.append(download.suggested_filename))
     for photo in ("class2/0.png", "class2/1.png"):
@@ -265,7 +291,8 @@ def test_a_move_labels_its_photo_alone_and_the_label_comes_off_again(shown):
     shown.on("class4/0.png", "m", "Two words")
     assert shown.said() == {"class3/0.png": "two words", "class4/0.png": "two words"}
     shown.on("class3/0.png class4/0.png sorted/class0/0.png", "u")
-    assert not shown.said() and len(shown.saved()) == 7 and shown.name_of("class3/0.png") == shown.name_of("class3/1.png")
+    assert not shown.said() and shown.name_of("class3/0.png") == shown.name_of("class3/1.png")
+    assert [path.split("/sorted/")[1] for path, label in shown.saved() if label == "(unlabelled)"] == ["class0/0.png"]
 
 
 def test_a_class_called_na_is_saved_as_a_class(shown):
@@ -356,8 +383,8 @@ def test_both_labels_of_a_conflict_are_saved_until_it_is_corrected(train, tabs, 
     page = Page(tabs, train.discover(tmp_path / "sorted", tmp_path / "inbox"))
     page.show_all()
     assert len(page.saved()) == 9
-    page.on("sorted/class1/same.png", "m", "class0")
-    assert len(page.saved()) == 8 and (str(tmp_path / "sorted/class1/same.png"), "class0") in page.saved()
+    page.on("sorted/class0/0.png", "m", "class1")
+    assert len(page.saved()) == 8 and (str(tmp_path / "sorted/class0/0.png"), "class1") in page.saved()
 
 
 def test_outliers_and_junk_stay_in_sight_and_the_headings_and_the_map_follow(first, tabs):
@@ -412,7 +439,7 @@ def test_by_keyboard_alone(tabs, unchanged):
     corrected = report.saved()
     for key in ("z", "Control+z"):
         keys.press(key)
-    assert report.status() == "0 corrections" and "mine" not in page.inner_text("body")
+    assert report.status() == "0 corrections" and "mine" not in page.inner_text("#new-classes")
     for key in ("y", "Control+Shift+Z"):
         keys.press(key)
     assert report.saved() == corrected and not report.errors
@@ -428,10 +455,137 @@ def test_in_a_narrow_window_the_bar_never_hides_the_focused_photo(shown, request
         page.wait_for_function("document.activeElement.getBoundingClientRect().bottom <= bar.getBoundingClientRect().top")
 
 
-def test_the_saved_labels_are_what_the_person_said_whatever_happens(browser, first, tabs, tmp_path):
+def test_a_dialog_takes_the_class_as_another_tab_has_left_it_and_undo_says_what_it_undid(shown, tabs, unchanged):
+    other = Page(tabs, unchanged)
+    other.show_all()
+    for folder, action, name in [("class2", "Rename", "mine"), ("class3", "Merge", "mine")]:
+        shown.press(f"{folder}/0.png", action)
+        other.on(f"{folder}/1.png", "j")
+        shown.page.wait_for_function(f"document.querySelector('#junk figure[title$=\"/{folder}/1.png\"]')")
+        shown.answer(name)
+    junk = dict.fromkeys(["class2/1.png", "class3/1.png"], "(junk)")
+    assert shown.said() == dict.fromkeys(whole("class2") + whole("class3"), "mine") | junk
+
+    other.on("class4/5.png", "j")
+    shown.page.locator("#status", has_text="5 corrections").wait_for()
+    shown.page.keyboard.press("z")
+    assert shown.page.inner_text("#notice") == "Undone: mark 5.png as junk"
+
+
+@pytest.mark.parametrize("name", ["(outliers)", "(Unlabelled)"])
+def test_a_name_that_means_no_label_is_refused(name, shown):
+    shown.press("class2/0.png", "Rename", name)
+    assert "Unlabel" in shown.page.inner_text("#objection") and not shown.said()
+
+
+def test_an_outlier_follows_its_nearest_class_through_a_merge_whose_name_is_free_again(shown):
+    def below():
+        return shown.photo("night.png").locator("figcaption").text_content().removesuffix("?")
+
+    nearest, classes = below(), shown.classes()
+    into, third = [name for name in classes if name not in (nearest, *NO_CLASS)][:2]
+    shown.press(classes[nearest][0][1:], "Merge", into)
+    shown.press(classes[third][0][1:], "Rename", nearest)
+    assert below() == into
+    shown.on("night.png", "c")
+    assert shown.said()["night.png"] == into and shown.page.locator("h3:visible").all_text_contents().count(nearest) == 1
+
+
+def test_a_class_that_was_junked_is_gone_and_not_merged(first, tabs):
+    page = Page(tabs, first)
+    name = page.name_of("class2/0.png")
+    page.show_all()
+    page.on(" ".join(whole("class2")), "j")
+    since = page.next_round().results["since"]
+    assert (since["gone"], since["merged"], since["moves"]) == ([name], [], [[name, "(junk)", 8]])
+
+
+def test_a_sorted_photo_stays_in_the_rounds_once_its_label_is_off(first, tabs, tmp_path):
+    page, photo = Page(tabs, first), str(tmp_path / "sorted/class0/0.png")
+    page.show_all()
+    page.on("sorted/class0/0.png", "u")
+    for place in ("(outliers)", "class0"):
+        finished, exported = page.export()
+        assert exported[content_hash(photo)] == place and finished.results["n_labelled"] == 7
+        assert [row["name"] for row in finished.predictions if row["path"] == photo] == ["class0"]
+        page = Page(tabs, finished)
+
+
+def test_a_run_that_is_reviewed_to_the_last_photo_can_be_exported(first, tabs):
+    page = Page(tabs, first)
+    for name, paths in page.classes().items():
+        if name == "(outliers)":
+            page.on("night.png", "c")
+        else:
+            page.press(paths[0][1:], "Accept")
+    finished, exported = page.export()
+    assert finished.results["n_labelled"] == len(exported) == 57 and len(finished.predictions) == 50
+
+
+def test_the_focus_is_never_lost_and_never_lands_on_another_button(tabs, unchanged):
+    report = Page(tabs, unchanged)
+    page, keys = report.page, report.page.keyboard
+    report.card("class2/0.png").get_by_role("button", name="Split").focus()
+    keys.press("Enter")
+    assert report.focused() == "Split…"
+    keys.press("Enter")
+    assert "that leave" in page.inner_text("#ask")
+    keys.press("Escape")
+
+    photo = report.card("class3/0.png").locator("figure").nth(1)
+    path = photo.get_attribute("title")
+    photo.focus()
+    keys.press("Escape")
+    keys.press("Space")
+    page.focus("#confirm")
+    keys.press("Enter")
+    assert report.focused() == path
+
+    for key in ("Enter", "j", "Escape"):  # the photo has left its class by the time that it is closed
+        keys.press(key)
+    page.wait_for_function("document.activeElement.title.includes('/class3/')")
+    page.focus("nav a[href='#known']")
+    keys.press("Enter")
+    assert page.evaluate("document.activeElement.matches('.known figure')")
+
+    page.focus("#save")
+    keys.press("Tab")
+    keys.press("Tab" if report.focused() != "Copy" else "Shift")  # some browsers stop at a line that scrolls
+    keys.press("Enter")
+    assert page.evaluate("getSelection().toString()") == page.text_content("#command code") and not report.errors
+
+
+def test_unsaved_corrections_are_shown_and_guarded(shown):
+    is_guarded = "!dispatchEvent(new Event('beforeunload', { cancelable: true }))"
+    assert not shown.page.evaluate(is_guarded)
+    for photo in ("class2/0.png", "class2/1.png"):
+        shown.on(photo, "c")
+        assert "not saved" in shown.status() and shown.page.evaluate(is_guarded)
+        shown.saved()
+        shown.page.reload()
+        shown.show_all()
+        assert "not saved" not in shown.status() and not shown.page.evaluate(is_guarded)
+
+
+def assert_since_tells_what_changed(since, before, after, labelled):
+    """before, after: each photo's place by its content, at the start of two rounds. A class is known by its name."""
+    now_called = dict(since["renamed"])
+    moves = Counter()
+    for photo, place in before.items():
+        is_the_same = after[photo] in NO_CLASS if place in NO_CLASS else now_called.get(place, place) == after[photo]
+        if not is_the_same:
+            moves["no class" if place in NO_CLASS else place, after[photo]] += 1
+    assert {(old, new): count for old, new, count in since["moves"]} == moves
+    assert (since["moved_photos"], since["added_photos"]) == (moves.total(), 0)
+    assert all(moves[old, new] for old, new in since["merged"] + since["split"])
+    gone = {place for place in before.values() if place not in NO_CLASS and now_called.get(place, place) not in after.values()}
+    assert gone == {*since["gone"], *dict(since["merged"])} and labelled.items() <= after.items()
+
+
+def test_what_is_saved_exported_and_told_is_what_the_person_did_whatever_happens(browser, first, tabs, tmp_path):
     """The person knows a photo by its content, and a class by the name that the page shows."""
     rng, finished, inbox = random.Random(int(browser.browser_type.name == "firefox")), first, tmp_path / "inbox"
-    open_tabs = [Page(tabs, finished)]
+    open_tabs = [Page(tabs, finished), Page(tabs, finished)]
     history = [{content_hash(path): label for path, label in open_tabs[0].saved()}]  # what was said, after each correction
     redoable, known = [], {}
 
@@ -439,31 +593,54 @@ def test_the_saved_labels_are_what_the_person_said_whatever_happens(browser, fir
         return known.get(path) or known.setdefault(path, content_hash(path))
 
     def look(tab):
-        """Each class's name and photos."""
         tab.page.locator("#status", has_text=f"{len(history) - 1} correction").wait_for()
-        tab.show_all()
-        return dict(tab.page.evaluate(CLASSES))
+        return tab.classes()
 
-    for step in range(45):
-        tab, said = rng.choice(open_tabs), dict(history[-1])
+    def places(classes):
+        return {content(path): name for name, paths in classes.items() for path in paths}
+
+    def say(labels):
+        history.append({photo: label for photo, label in (history[-1] | labels).items() if label})
+        redoable.clear()
+
+    def by_keyboard(tab, element, *keys, answer=None):
+        tab.page.bring_to_front()
+        element.focus()
+        for key in keys:
+            tab.page.keyboard.press(key)
+        if answer:
+            tab.answer(answer)
+
+    at_the_start = places(look(open_tabs[0]))
+    for step in range(60):
+        tab, other = rng.sample(open_tabs, 2)
         classes = look(tab)
-        name = rng.choice([name for name in classes if name != "(junk)"])
-        paths = [path for path in classes[name] if '"' not in path]
-        one, fresh = rng.choice(paths)[1:], f"name {step}"
-        target = rng.choice([other for other in classes if other != name])
-        action = "round" if step % 15 == 14 else rng.choice(ACTIONS)
+        name = rng.choice([name for name in classes if name not in NO_CLASS])
+        one, fresh = rng.choice(classes[name]), f"name {step}"
+        target = rng.choice([other for other in classes if other not in (name, "(outliers)")])
+        action = "round" if step % 20 == 19 else rng.choice(ACTIONS)
         on_one = {"move": ("m", target), "new": ("m", fresh), "junk": ("j", "(junk)"), "confirm": ("c", name), "off": ("u", None)}
         on_class = {"accept": name, "rename": fresh, "merge": target}
 
         if action in on_one:
             key, label = on_one[action]
-            tab.on(one, key, label if key == "m" else None)
-            said[content(f"/{one}")] = label
+            by_keyboard(tab, tab.photo(one[1:]), "Space", key, answer=label if key == "m" else None)
+            say({content(one): label})
         elif action in on_class:
-            if action == "accept" and all(content(path) in said for path in classes[name]):
+            if action == "accept" and all(content(path) in history[-1] for path in classes[name]):
                 continue
-            tab.press(one, action.title(), None if action == "accept" else on_class[action])
-            said |= dict.fromkeys(map(content, classes[name]), on_class[action])
+            button = tab.card(one[1:]).locator("button", has_text=action.title())
+            by_keyboard(tab, button, "Enter", answer=None if action == "accept" else on_class[action])
+            say(dict.fromkeys(map(content, classes[name]), on_class[action]))
+        elif action == "meanwhile" and len(classes[name]) > 1:
+            action = rng.choice(["rename", "merge"])
+            tab.press(one[1:], action.title())
+            look(other)
+            other.on(one[1:], "j")
+            say({content(one): "(junk)"})
+            tab.page.wait_for_function(f"document.getElementById('status').textContent.startsWith('{len(history) - 1} ')")
+            tab.answer(on_class[action])
+            say({content(path): on_class[action] for path in classes[name] if path != one})
         elif action == "undo" and len(history) > 1:
             tab.page.keyboard.press("z")
             redoable.append(history.pop())
@@ -475,18 +652,21 @@ def test_the_saved_labels_are_what_the_person_said_whatever_happens(browser, fir
         elif action == "tab":
             open_tabs = [tab, Page(tabs, finished)]
         elif action == "round":
-            for path, _ in tab.saved():
-                content(path)
-            folder = rng.choice(sorted(inbox.glob("*/")))
-            os.rename(folder, inbox / f"renamed-{step}")
-            finished = tab.next_round()
-            open_tabs, history, redoable = [Page(tabs, finished)], history[-1:], []
+            reviewed = places(classes)
+            os.rename(rng.choice(sorted(inbox.glob("*/"))), inbox / f"renamed-{step}")
+            finished, exported = tab.export()
+            assert exported == reviewed
+
+            open_tabs, history, redoable = [Page(tabs, finished), Page(tabs, finished)], history[-1:], []
             tab = open_tabs[0]
+            before, at_the_start = at_the_start, places(look(tab))
+            assert_since_tells_what_changed(finished.results["since"], before, at_the_start, history[-1])
+            assert not tab.page.locator(".frames").count()
+
         if action in on_one or action in on_class:
-            history.append({photo: label for photo, label in said.items() if label})
-            redoable = []
-        assert {(content(path), label) for path, label in tab.saved()} == set(history[-1].items()), (step, action)
-        assert not tab.errors
+            tab.page.wait_for_function("document.activeElement.closest('article:not([hidden])') || !document.hasFocus()")
+        saved = {(content(path), label) for path, label in tab.saved() if label not in NO_LABEL}
+        assert saved == set(history[-1].items()) and not tab.errors, (step, action)
 
 
 def test_every_photo_can_be_seen_from_its_file(train, tabs, tmp_path, monkeypatch):

@@ -138,10 +138,10 @@ def test_the_approximate_search_finds_nearly_all_neighbours(monkeypatch):
 
 def test_ids_are_kept_and_new_classes_get_further_ones():
     x, truth, labels = blobs(6, 20, 3)
-    y = np.array([700, -5, 12, -1])[labels]
+    y = np.array([700, 5, 12, -1])[labels]
     model = Discovery().fit(x.double().requires_grad_(), list(y))
-    assert list(model.classes_) == [-5, 12, 700, 701, 702, 703]
-    assert (model.labels_[truth < 3] == np.array([700, -5, 12])[truth[truth < 3]]).all() and model.labels_[
+    assert list(model.classes_) == [5, 12, 700, 701, 702, 703]
+    assert (model.labels_[truth < 3] == np.array([700, 5, 12])[truth[truth < 3]]).all() and model.labels_[
         truth >= 3
     ].min() == 701
     assert (model.second_ != model.labels_).all() and (model.predict(x.bfloat16()) == model.labels_).all()
@@ -163,7 +163,7 @@ def test_scikit_learn_s_own_checks(estimator, check):
     check(estimator)
 
 
-@pytest.mark.parametrize("missing", ["", None, float("nan"), -1, "NA"])
+@pytest.mark.parametrize("missing", ["", None, float("nan"), -1, "NA", "None", "N/A", " null", b"nan"])
 def test_labels_may_be_names(missing):
     x, truth, labels = blobs(5, 20, 3)
     model = Discovery().fit(x, [["wren", "cluster 3", "jay", missing][label] for label in labels])
@@ -186,6 +186,8 @@ def test_with_no_label_it_still_clusters(y):
         ({}, [0, -1], "one a row"),
         ({}, [0.5, 1.5, -1, -1], "whole numbers"),
         ({}, [0, 1, -100, -100], "-100, which seems to mean no label"),
+        ({}, [0, 1, -2, -1], "-2, which seems to mean no label"),
+        ({}, ["a", "b", "-999.0", "-999.0"], "-999, which seems to mean no label"),
         ({}, np.array([0, 1, -1, -1]).astype(np.uint8), "255, which seems to mean no label"),
         ({"n_classes": 1}, [0, 1, -1, -1], "from 2 to 4"),
         ({"blocks": [3, 3]}, [0, 1, -1, -1], "add up"),
@@ -194,6 +196,54 @@ def test_with_no_label_it_still_clusters(y):
 def test_bad_input_is_refused(options, y, cure):
     with pytest.raises(ValueError, match=cure):
         Discovery(**options).fit(unit(4, 20), y)
+
+
+def test_a_mask_a_constant_column_a_reversed_view_and_an_array_of_blocks_change_nothing():
+    x, truth, y = (part.numpy() for part in blobs(6, 20, 3, spread=0.08))
+    expected = Discovery(blocks=[20, 12]).fit(x, y)
+    dated = np.insert(x, 20, 2024, axis=1)[::-1]
+    model = Discovery(blocks=np.array([21, 12])).fit(dated, np.ma.array(truth.astype(np.uint8), mask=y < 0)[::-1])
+    assert model.n_classes_ == 6 and (model.confidence_[::-1] == expected.confidence_).all()
+    assert (model.predict(dated[:1]) == expected.labels_[-1]).all()
+
+
+@pytest.mark.parametrize("n", [200, 2000, 6000])
+@pytest.mark.parametrize("n_labels", [0, 2])
+def test_four_blobs_are_four_classes_at_any_number_of_rows(n, n_labels):
+    x, truth = make_blobs(n, centers=[[0, 0], [10, 0], [0, 10], [10, 10]], random_state=0)
+    y = np.full(n, -1)
+    y[np.unique(truth, return_index=True)[1][:n_labels]] = range(n_labels)
+    model = Discovery().fit(x, y)
+    assert model.n_classes_ == 4 and accuracy(model.labels_, truth, y) == 100
+
+
+def test_the_digits_have_no_more_classes_for_having_more_rows():
+    x = load_digits().data
+    assert all(9 <= Discovery().fit(x[:n]).n_classes_ <= 18 for n in (180, 600, 1797))
+
+
+def test_clear_classes_of_three_are_no_bursts():
+    model = Discovery().fit(make_blobs(300, 32, centers=100, cluster_std=0.5, random_state=0)[0])
+    assert model.n_classes_ == 100 and (model.duplicate_of_ == -1).all()
+
+
+@given(st.integers(0, 99))
+@settings(max_examples=8)
+def test_one_wrong_label_is_questioned_and_draws_nothing_after_it(seed):
+    x, truth, y = gaussian([20] * 3, [20] * 3, noise=0.6, labels_each=3, seed=seed)
+    y[60] = 0
+    model = Discovery().fit(x, y)
+    assert model.n_classes_ == 6 and accuracy(model.labels_, truth, y) == 100
+    assert (model.labels_[60], model.second_[60]) == (0, model.labels_[61])
+    assert np.flatnonzero((y >= 0) & (model.confidence_ < 1)).tolist() == [60]
+
+
+def test_confidence_is_low_where_the_rows_cluster_by_something_other_than_their_classes():
+    scenes, rng = gaussian([], [60] * 3, noise=0.6)[0], np.random.default_rng(0)
+    truth = rng.permutation(180) % 6
+    y = np.where((truth < 3) & (rng.random(180) < 0.3), truth, -1)
+    model = Discovery().fit(scenes, y)
+    assert model.labels_predicted_ < 0.6 and 100 * model.confidence_[y < 0].mean() < accuracy(model.labels_, truth, y) + 15
 
 
 def test_points_in_a_plane():

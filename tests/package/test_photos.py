@@ -1,13 +1,19 @@
 """Reading a person's folders and labels."""
 
+import shutil
+
 import numpy as np
 import pytest
-from helpers import paint, paint_classes
+import torch
+import torch.nn.functional as F
+from helpers import blobs, paint, paint_classes, unit
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from ssr2_vlc.data import DataError, load_split
+from ssr2_vlc.discovery import fitting
 from ssr2_vlc.inputs import photos
+from ssr2_vlc.inputs.copies import comparing
 from ssr2_vlc.inputs.labels import read_labels
 
 
@@ -103,3 +109,29 @@ def test_a_shrunken_copy_is_known_and_a_photo_with_one_more_thing_in_it_is_none(
         6,
         7,
     ]
+
+
+def test_a_photo_has_one_row_however_often_it_is_listed(tmp_path):
+    known, loose = paint_classes(tmp_path / "sorted", 2, 2), paint_classes(tmp_path / "inbox", 2, 2, seed=1)
+    copies = {known[0]: "inbox/a.png", known[1]: "sorted/class0/b.png", loose[0]: "inbox/c.png"}
+    for original, copy in copies.items():
+        shutil.copy(original, tmp_path / copy)
+    collection = photos.collect(tmp_path / "sorted", tmp_path / "inbox")
+    rows = collection.rows()
+    assert collection.split.labels.tolist() == [0, 0, 1, 1, -1, -1, -1, -1] and len(rows) == 11
+    assert all(rows[str(original)] == rows[str(tmp_path / copy)] for original, copy in copies.items())
+
+
+def test_other_subjects_on_one_scene_are_no_burst_though_the_encoder_cannot_tell():
+    scene, rng = Image.fromarray(load_sample_images().images[0]), np.random.default_rng(0)
+    pictures = [scene.crop((shift, shift, 600 + shift, 400 + shift)) for shift in (0, 3, 6)]
+    for place, colour in enumerate(["red", "blue", "black"]):
+        pictures.append(scene.crop((0, 0, 600, 400)))
+        pictures[-1].paste(colour, (200 + 130 * place, 20, 300 + 130 * place, 100))
+    x, _, y = blobs(4, 12, 2, spread=0.08)
+    x = torch.cat([x[-1] + 0.01 * unit(6, 32, seed=5).float(), x[:-1]])
+    sources = [*map(np.asarray, pictures), *rng.integers(0, 256, (47, 16, 16, 3), dtype=np.uint8)]
+
+    fit = fitting.fit(x, F.pad(y[:-1], (6, 0), value=-1), None, hints=fitting.Hints(are_alike=comparing(sources)))
+    for answers in (fit.answers, fit.model.sort(x, comparing(sources))):
+        assert len(answers.stand_ins[:3].unique()) == 1 and answers.stand_ins[3:6].tolist() == [3, 4, 5]

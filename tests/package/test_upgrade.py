@@ -6,16 +6,17 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from helpers import ROOT, Finished, Trainer, parsed, read_csv, refusal, succeed
+from helpers import ROOT, Finished, Trainer, paint, paint_classes, parsed, read_csv, refusal, succeed
 
 import discover
 import predict
 import train_ssr2
 import train_vlc
 from ssr2_vlc import eval as tables
-from ssr2_vlc import storage, upgrade
+from ssr2_vlc import files, storage, upgrade
 from ssr2_vlc.baselines import gcd, simgcd
 from ssr2_vlc.models import ProjectionHead
 
@@ -268,3 +269,33 @@ def test_a_released_run_keeps_the_encoders_that_were_best_then(flags, releases):
     del stored["changes"]["encoders"]
     kept = upgrade.as_begun(parsed("discover", ["--dataset", "flowers", *flags]), upgrade.record(stored))
     assert (kept.encoders, kept.preprocessing) == ("google/siglip2-base-patch16-224,facebook/dinov2-small@168", "own")
+
+
+@pytest.mark.parametrize("commit", ["effd5d1", "0dc3266"])
+def test_released_runs_in_which_a_photo_had_two_rows_go_on_are_renamed_and_lead_to_a_next_round(commit, releases, tmp_path):
+    stored, loose = releases(commit), paint_classes(tmp_path / "inbox", 5, 8)
+    junk, copy = paint(tmp_path / "junk.png", 5, np.random.default_rng(0)), shutil.copy(loose[30], tmp_path / "inbox/copy.png")
+    labels = [(path, path.parent.name) for path in loose[:24:2]] + [(junk, "(junk)")]
+    files.write_csv(tmp_path / "labels.csv", ("path", "label"), labels)
+    own = ["--labelled", tmp_path / "labels.csv", "--unlabelled", tmp_path / "inbox"]
+    sorting = stored.trainer.discover_flags(*own, out=tmp_path / "sorted")
+    training = stored.trainer.flags("ssr2", out=tmp_path / "trained", data=own, small=True)
+    setup = FORMAT_2_SETUP if commit == "0dc3266" else FORMAT_1_SETUP
+    work = f"import discover, train_ssr2; discover.main({sorting!r}); train_ssr2.main({training!r})"
+    succeed(setup + work, folder=stored.folder / "code")
+
+    def guesses(run):
+        return {row["path"]: (row["cluster"], row["outlier"]) for row in run.predictions}
+
+    before = Finished(tmp_path / "sorted")
+    since = stored.trainer.discover(None, None, "--previous", before.folder, out=tmp_path / "next").results["since"]
+    assert (since["added_photos"], since["merged"], since["gone"]) == (0, [], [])
+    (tmp_path / "names.txt").write_text("plum\npear\n")
+    discover.main([*sorting, "--vocabulary", str(tmp_path / "names.txt")])
+    renamed = Finished(tmp_path / "sorted")
+    assert guesses(renamed) == guesses(before) and {"plum", "pear"} < set(renamed.results["names"])
+
+    train_ssr2.main([*training, "--out", str(tmp_path / "trained-begun")])
+    ours, theirs = Finished(tmp_path / "trained-begun"), Finished(tmp_path / "trained")
+    assert ours.log[0] == theirs.log[0] and guesses(ours)[str(copy)] == guesses(ours)[str(loose[30])]
+    assert len({(Path(path).parent.name, number) for path, (number, _) in guesses(ours).items() if path != str(copy)}) == 5
