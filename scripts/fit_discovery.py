@@ -4,7 +4,7 @@
 
 It draws collections of every shape from each FOLDER/<name>/train/<class>/*, and from Gaussian blobs, and merges their clusters
 with the present weights. The new ones are to tell which pairs are one class, and to stop the merging where accuracy is high and
-K is near the truth. After a change to the measures, paste them in and run it once more.
+K is near the truth. The confidence's weights are for the present merging, so after pasting new ones in, run it once more.
 """
 
 import argparse
@@ -22,13 +22,12 @@ from torch.nn.utils.rnn import pad_sequence
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from scripts.shapes import SHAPES, Datasets, Task, add_dataset_flags, shaped
-from ssr2_vlc.discovery import fitting, merging, space
+from ssr2_vlc.discovery import fitting, merging, placing, space
 from ssr2_vlc.system import one_line_errors, progress
 
 INBOXES = 16  # of each dataset and seed
 SHARES = {"inbox": 0.25, "no-label": 0.4}  # what a collection of this shape weighs, where others weigh 1
 K_COST = 20  # points of accuracy that an error of 1 in log K is as bad as
-Rows = tuple[Tensor, Tensor]
 
 
 class Collection(NamedTuple):
@@ -46,22 +45,21 @@ class Merges(NamedTuple):
     merits: Tensor  # (M + 1,): of stopping after so many of those. The best is 0
 
 
-def blobs(rng: np.random.Generator) -> Rows:
+def blobs(rng: np.random.Generator) -> Task:
     dim, k, size = rng.choice([32, 64, 128, 384]), rng.integers(6, 30), rng.choice([16, 30, 60, 100])
     noise = np.exp(rng.uniform(np.log(0.2), np.log(1.2 * (dim / 64) ** 0.25)))
     truth = np.repeat(np.arange(k), size)
-    return torch.tensor(rng.normal(size=(k, dim))[truth] + noise * rng.normal(size=(len(truth), dim))).float(), torch.tensor(
-        truth
-    )
+    x = rng.normal(size=(k, dim))[truth] + noise * rng.normal(size=(len(truth), dim))
+    return Task(torch.tensor(x).float(), torch.tensor(truth), torch.tensor(truth))
 
 
-def collections(rows: Rows | None, widths: list[int], rng: np.random.Generator) -> Iterator[Collection]:
+def collections(dataset: Task | None, widths: list[int], rng: np.random.Generator) -> Iterator[Collection]:
     """Of a dataset's rows, or else of blobs. They have a thousand rows or so."""
     for shape in [*SHAPES, *["inbox"] * (INBOXES - 1)]:
-        x, truth = rows or blobs(rng)
-        most_classes = int(rng.integers(10, 50) * (40 * len(truth.unique()) / len(truth)) ** 0.5)
-        task = shaped(x, truth, shape, rng, most_classes)
-        blocks = widths if rows else [x.shape[1]]
+        whole = dataset or blobs(rng)
+        most_classes = int(rng.integers(10, 50) * (40 * len(whole.truth.unique()) / len(whole.truth)) ** 0.5)
+        task = shaped(whole, shape, rng, most_classes)
+        blocks = widths if dataset else [task.x.shape[1]]
         unit = space.Sphere.fit(task.x, blocks, [1.0] * len(blocks))(task.x)
         evidence = fitting.weigh(unit, space.principal(unit)(unit), task.labels, fitting.Switches())[1]
         yield Collection(task, evidence, SHARES.get(shape, 1.0))
@@ -123,15 +121,16 @@ def merging_weights(recorded: list[Merges], shares: Tensor) -> Tensor:
 
 
 def confidence_weights(drawn: list[Collection], shares: Tensor) -> Tensor:
-    """placing.py's EVIDENCE_WEIGHTS, and then its CLARITY_WEIGHT."""
+    """placing.py's EVIDENCE_WEIGHTS, and then its CIRCUMSTANCE_WEIGHTS."""
     inputs, targets = [], []
     for task, evidence, _ in progress(drawn, "clustering"):
         clusters = fitting.cluster(evidence, None, max(evidence.n_old, 1), torch.full_like(task.labels, -1), None)[0]
-        inputs.append(F.pad(clusters.own_rows().evidence[task.loose], (0, 1), value=evidence.clarity))
+        of_rows = clusters.own_rows().evidence[task.loose]
+        inputs.append(torch.cat([of_rows, placing.circumstances(evidence, clusters).expand(len(of_rows), -1)], 1))
         targets.append(task.are_right(clusters.members).float())
     loss = logistic_loss(inputs, targets, shares)
     # Where hardly a row is wrong, only the penalty keeps the weights finite.
-    return minimised(lambda weights: loss(weights) + 1e-4 * weights.square().sum(), torch.zeros(4))
+    return minimised(lambda weights: loss(weights) + 1e-4 * weights.square().sum(), torch.zeros(inputs[0].shape[1]))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -141,18 +140,17 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     with one_line_errors():
         datasets, rng = Datasets(args), np.random.default_rng(2**16)  # not the collections that are scored
-        sources = [*map(datasets.rows, datasets.splits), None] * args.draws
+        sources = [*map(datasets.whole, datasets.splits), None] * args.draws
     drawn = [
         collection for rows in progress(sources, "drawing") for collection in collections(rows, datasets.encoders.widths, rng)
     ]
     shares = F.normalize(torch.tensor([collection.share for collection in drawn]), p=1, dim=0)
 
     weights = merging_weights([last_merges(task, evidence) for task, evidence, _ in progress(drawn, "merging")], shares)
-    merging.WEIGHTS.update(zip(merging.WEIGHTS, weights.double().round(decimals=2).tolist(), strict=True))
-    print("WEIGHTS =", merging.WEIGHTS)
-    *of_evidence, of_clarity = confidence_weights(drawn, shares).double().round(decimals=2).tolist()
-    print("EVIDENCE_WEIGHTS =", tuple(of_evidence))
-    print("CLARITY_WEIGHT =", of_clarity)
+    print("WEIGHTS =", dict(zip(merging.WEIGHTS, weights.double().round(decimals=2).tolist(), strict=True)))
+    of_confidence = tuple(confidence_weights(drawn, shares).double().round(decimals=2).tolist())
+    print("EVIDENCE_WEIGHTS =", of_confidence[:3])
+    print("CIRCUMSTANCE_WEIGHTS =", of_confidence[3:])
 
 
 if __name__ == "__main__":

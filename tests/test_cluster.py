@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 from sklearn.cluster import AgglomerativeClustering
+from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score, silhouette_score
 
 from ssr2_vlc import cluster
@@ -114,3 +115,15 @@ def test_k_means_takes_label_ids_with_gaps():
     assert clusters[[1, 5], 0].tolist() == [1, 5]
     with pytest.raises(ValueError, match="label 50 must be below k = 6"):
         cluster.kmeans(x, 6, labels.where(labels < 0, 10 * labels))
+
+
+def test_k_does_not_run_high_with_ten_rows_a_class():
+    """Digits of one class differ in style, so chance splits of them look tight."""
+    x, truth = load_digits(return_X_y=True)
+    estimates = []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        rows = np.concatenate([rng.choice(np.flatnonzero(truth == c), 10, replace=False) for c in rng.permutation(10)])
+        labels = np.where((np.arange(100) < 50) & (np.arange(100) % 2 == 0), np.arange(100) // 10, -1)
+        estimates.append(cluster.estimate_k(torch.nn.functional.normalize(torch.tensor(x[rows]).float()), labels).k)
+    assert np.mean(estimates) < 14

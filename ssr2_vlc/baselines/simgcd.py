@@ -37,7 +37,10 @@ class Settings(settings.WithRecipe):
     preprocessing: str = "crop"
 
     def defaults(self) -> dict[str, Any]:
-        return super().defaults() | {"entropy_weight": {"cifar100": 4.0, "cub": 2.0}.get(self.dataset, 1.0)}
+        values = super().defaults() | {"entropy_weight": {"cifar100": 4.0, "cub": 2.0}.get(self.dataset, 1.0)}
+        if self.preset == "clip":
+            values["encoder_lr"] = 1e-3  # as docs/methods.md chooses it
+        return values
 
     def idle(self) -> list[tuple[bool, str, str]]:
         return [

@@ -102,7 +102,7 @@ class Discovery(ClusterMixin, BaseEstimator):
     def _widths(self) -> list[int]:
         """Of the blocks, without their constant columns."""
         blocks = [self.n_features_in_] if self.blocks is None else list(self.blocks)
-        if not all(isinstance(width, Integral) and width > 0 for width in blocks) or sum(blocks) != self.n_features_in_:
+        if not all(isinstance(width, int | np.integer) and width > 0 for width in blocks) or sum(blocks) != self.n_features_in_:
             raise ValueError(f"blocks must be whole numbers that add up to the {self.n_features_in_} columns of X")
         return [int(part.sum()) for part in np.split(self._varies, np.cumsum(blocks)[:-1])]
 

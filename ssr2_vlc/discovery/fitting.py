@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ssr2_vlc.cluster import SAMPLE, class_means, sample
 from ssr2_vlc.discovery import left_out, merging, mixture, space, strays
-from ssr2_vlc.discovery.placing import Clusters, Placed, evidence_weights
+from ssr2_vlc.discovery.placing import Clusters, Placed, circumstances, evidence_weights
 from ssr2_vlc.discovery.space import Graph, Projection, Sphere
 from ssr2_vlc.discovery.strays import AreAlike, Surroundings
 
@@ -133,14 +133,14 @@ def _answers(placed: Placed, weights: Tensor, outliers: Tensor, most_for_outlier
     return Answers(placed.clusters, placed.second, confidence, outliers, torch.arange(len(outliers)))
 
 
-def _as_labelled(answers: Answers, labels: Tensor, is_questioned: Tensor) -> Answers:
-    """A questioned label stays as given. The class that its row would have had comes second."""
-    is_elsewhere = is_questioned & (answers.clusters != labels)
+def _as_labelled(answers: Answers, labels: Tensor) -> Answers:
+    """A label stays as given. It is questioned if its row would have been an outlier, or in the class that now comes second."""
+    is_elsewhere = (labels >= 0) & (answers.clusters != labels)
     return answers._replace(
-        clusters=labels.where(is_questioned, answers.clusters),
+        clusters=labels.where(is_elsewhere, answers.clusters),
         second=answers.clusters.where(is_elsewhere, answers.second),
-        confidence=answers.confidence.masked_fill(is_questioned, STRAY),
-        outliers=answers.outliers & ~is_questioned,
+        confidence=answers.confidence.where(labels < 0, torch.where(is_elsewhere | answers.outliers, STRAY, 1.0)),
+        outliers=answers.outliers & (labels < 0),
     )
 
 
@@ -266,26 +266,26 @@ def _fit(
     seed: int,
     widths: Sequence[int],
     switches: Switches,
-    staying: Tensor,
-    junk: Tensor,
-    originals: Tensor,
-    are_alike: AreAlike | None,
+    hints: tuple[Tensor, Tensor, Tensor, AreAlike | None],
 ) -> Fit:
     """`fit`, for labels that count from 0 without gaps."""
+    staying, junk, originals, are_alike = hints
     weights = space.weigh_blocks(x, labels, widths)
     sphere = Sphere.fit(x, widths, weights)
     unit = sphere(x)
     principal = space.principal(unit)
     reduced = principal(unit)
 
-    # A burst counts once, an outlier not at all, and a questioned label teaches nothing.
+    # A burst counts once, an outlier not at all, and a suspect label teaches nothing.
     width = strays.class_width(reduced, labels, has_pictures=bool(are_alike))
     stand_ins = _stand_ins(reduced, labels, width, originals, are_alike)
-    is_questioned = left_out.questioned(reduced, labels.where(stand_ins == torch.arange(len(x)), -1), width)
-    given, labels = labels, labels.masked_fill(is_questioned, -1)
+    stands = stand_ins == torch.arange(len(x))
+    predicted = left_out.predicted_share(reduced, labels.where(stands, -1))
+    is_suspect = torch.zeros_like(stands).masked_scatter(stands, left_out.suspects(reduced[stands], labels[stands]))
+    given, labels = labels, labels.masked_fill(is_suspect, -1)
     outliers = torch.zeros(len(x), dtype=torch.bool)
     outliers[stand_ins[junk]] = labels[stand_ins[junk]] < 0
-    is_distinct = (stand_ins == torch.arange(len(x))) & ~outliers
+    is_distinct = stands & ~outliers
     fitted = _fitted_rows(reduced, labels, is_distinct.nonzero()[:, 0], seed)
     surroundings, astray = Surroundings.fit(unit[fitted], labels[fitted])
     outliers[fitted] = astray
@@ -302,23 +302,21 @@ def _fit(
     usual_fit = 0.5 * class_means(fits[:, None], clusters.members, count.k)[0][:, 0]
     limits = torch.tensor([float((fits - usual_fit[clusters.members]).quantile(UNSEEN)), width, STRAY])
     placed = clusters.own_rows()
-    calibrated = evidence_weights(evidence.clarity)
-    own = _answers(placed, calibrated, torch.zeros(len(fitted), dtype=torch.bool))
-    own.confidence[known >= 0] = 1
+    calibrated = evidence_weights(circumstances(evidence, clusters), placed.evidence[known < 0], most=predicted or 1)
+    own = _as_labelled(_answers(placed, calibrated, torch.zeros(len(fitted), dtype=torch.bool)), given[fitted])
     model = Model(sphere, principal, principal.then(matrix), surroundings, clusters, calibrated, own, usual_fit, limits)
 
     # The other rows are placed like further ones.
     answers = Answers.plain(labels.clone(), torch.ones(len(x)))
-    others = (stand_ins == torch.arange(len(x))).logical_and_(labels < 0).index_fill_(0, fitted, False).nonzero()[:, 0]
+    others = (stands & (labels < 0)).index_fill_(0, fitted, False).nonzero()[:, 0]
     parts = [(fitted, own)]
     if len(others):
         placed = clusters.place(unit[others], model.whitened, surroundings)
-        parts.append((others, _answers(placed, calibrated, outliers[others])))
+        parts.append((others, _as_labelled(_answers(placed, calibrated, outliers[others]), given[others])))
     for rows, part in parts:
         for whole, values in zip(answers, part, strict=True):
             whole[rows] = values
-    answers = _as_labelled(answers, given, is_questioned)
-    return Fit(model, _following(answers, stand_ins), count, weights, None)
+    return Fit(model, _following(answers, stand_ins), count, weights, predicted)
 
 
 @torch.no_grad()
@@ -348,7 +346,7 @@ def fit(
     least = max(n_old, int(labels.max()) + 1, 1)
     options = seed, widths or [x.shape[1]], switches or Switches()
     ordered_hints = staying[order], junk[order], back[originals[order]], _among(are_alike, order)
-    found = _fit(x[order], gapless[order], k, least, *options, *ordered_hints)
+    found = _fit(x[order], gapless[order], k, least, *options, ordered_hints)
 
     answers = Answers(*(column[back] for column in found.answers))
     others = torch.arange(found.n_classes.k)

@@ -1,12 +1,15 @@
 """What the labels say of each other when each is left out in turn. They are (N,), -1 where unlabelled."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ssr2_vlc.cluster import SAMPLE, class_means, sample
-from ssr2_vlc.discovery.space import nearest
+from ssr2_vlc.discovery.space import NEIGHBOURS, nearest
+from ssr2_vlc.discovery.strays import class_width
 
-ODD = 2.0  # widths of its class, from which a label's distance to the nearest other label of that class is questioned
+ODD = 1.0, 2.0  # the `_oddness` from which a label is suspect: of its row, and of that row averaged with its neighbours
+FEWEST = 6  # labels, from which it means something how well they predict each other
 CLASSMATES = 1000  # labels, past which a class is not searched: one more or less does not move it
 
 
@@ -53,26 +56,42 @@ def left_out_distances(x: Tensor, labels: Tensor, whiten: bool) -> tuple[Tensor,
     return distances.masked_fill(sizes == 0, torch.inf), labels
 
 
-def are_predicted(z: Tensor, labels: Tensor) -> Tensor:
-    """Whether each label that has a classmate is that of the nearest class. Empty if there is no other class to choose."""
-    if len(labels[labels >= 0].unique()) < 2:
-        return torch.zeros(0, dtype=torch.bool)
-    distances, classes = left_out_distances(z, labels, whiten=True)
-    return distances.argmin(1) == classes
+def predicted_share(z: Tensor, labels: Tensor) -> float | None:
+    """Of the labels that have a classmate, the share that is of the nearest class. None if they are too few to say.
 
-
-def questioned(z: Tensor, labels: Tensor, width: float) -> Tensor:
-    """The labelled rows (N,) that lie far further from all of their classmates than those do from each other.
-
-    z: unit rows. width: that of a usual class, which the narrower classes are held to. Two labels that agree with each other
-    are never questioned, since a class may have several looks.
+    One right label is imagined, so that a few cannot rule out everything.
     """
-    is_odd = torch.zeros_like(labels, dtype=torch.bool)
-    for rows in labels.argsort(stable=True).split(torch.bincount(labels + 1).tolist())[1:]:
+    if len(labels[labels >= 0].unique()) < 2:
+        return None
+    distances, classes = left_out_distances(z, labels, whiten=True)
+    if len(classes) < FEWEST:
+        return None
+    return (int((distances.argmin(1) == classes).sum()) + 1) / (len(classes) + 1)
+
+
+def _oddness(z: Tensor, labels: Tensor) -> Tensor:
+    """Each labelled unit row's distance (n,) to its nearest classmate, in widths of its class without it. 0 in a class of two.
+
+    Few labels may lie close by chance, so half of that width is a usual class's.
+    """
+    oddness, usual = torch.zeros(len(z)), class_width(z, labels)
+    for rows in labels.argsort(stable=True).split(torch.bincount(labels).tolist()):
         if not 3 <= len(rows) <= CLASSMATES:
             continue
         own, n = z[rows], len(rows) - 1
         among_the_others = 1 - ((own.sum(0) - own).square().sum(1) - n) / (n * (n - 1))
         to_the_nearest = 1 - nearest(own, own, 1, skip_self=True)[0][:, 0]
-        is_odd[rows] = to_the_nearest > ODD * (among_the_others + width) / 2
-    return is_odd
+        oddness[rows] = to_the_nearest / ((among_the_others + usual) / 2).clamp(min=1e-6)
+    return oddness
+
+
+def suspects(z: Tensor, labels: Tensor) -> Tensor:
+    """The labelled unit rows (N,) that lie far from all of their classmates, and among other neighbours.
+
+    Two labels that agree with each other are never suspect, since a class may have several looks.
+    """
+    is_suspect, known = torch.zeros_like(labels, dtype=torch.bool), labels >= 0
+    if known.sum() >= 3:
+        averaged = F.normalize(F.embedding_bag(nearest(z[known], z, NEIGHBOURS + 1)[1], z), dim=1)
+        is_suspect[known] = (_oddness(z[known], labels[known]) > ODD[0]) & (_oddness(averaged, labels[known]) > ODD[1])
+    return is_suspect

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssr2_vlc.cluster import BLOCK, class_means
+from ssr2_vlc.discovery.merging import Evidence
 from ssr2_vlc.discovery.mixture import PULL, TEMPERATURE, Mixture, held_out_cosines
 from ssr2_vlc.discovery.space import NEIGHBOURS, Graph, Projection, nearest
 from ssr2_vlc.discovery.strays import Surroundings
 
-# A logistic regression of being right on `Placed.evidence` and on how far apart the known classes lie, as
-# scripts/fit_discovery.py finds it.
-EVIDENCE_WEIGHTS = (0.15, 2.9, -1.31)
-CLARITY_WEIGHT = 0.41
+# A logistic regression of being right on `Placed.evidence` and on the `circumstances`, as scripts/fit_discovery.py finds it.
+EVIDENCE_WEIGHTS = (0.19, 2.44, -1.07)
+CIRCUMSTANCE_WEIGHTS = (0.48, 2.11, -0.86, -1.27)
 
 
 class Placed(NamedTuple):
@@ -78,6 +78,24 @@ class Clusters(NamedTuple):
         return Placed(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def evidence_weights(clarity: float) -> Tensor:
-    """The weights (3,) for a collection of this `merging.Evidence.clarity`."""
-    return torch.tensor(EVIDENCE_WEIGHTS) + torch.tensor([0, 0, CLARITY_WEIGHT * clarity])
+def circumstances(evidence: Evidence, clusters: Clusters) -> Tensor:
+    """What (4,) bears on all rows of a collection.
+
+    How far apart the known classes lie, how many of a loose row's neighbours are labelled, how uneven the clusters are,
+    and 1/K. Classes that were wrongly joined make few and uneven clusters, in which every row seems to sit well.
+    """
+    sizes = clusters.members.unique(return_counts=True)[1].float()
+    labelled_around = evidence.labelled_around[evidence.labels < 0].mean().nan_to_num()
+    return torch.tensor([evidence.clarity, labelled_around, sizes.log().std(correction=0), 1 / len(sizes)])
+
+
+def evidence_weights(of_collection: Tensor, loose: Tensor, most: float) -> Tensor:
+    """The weights (3,) for a collection in these `circumstances`.
+
+    loose: its unlabelled rows' evidence (n, 3). Their mean confidence is lowered to `most`, if it is above that.
+    """
+    weights = torch.tensor(EVIDENCE_WEIGHTS)
+    weights[-1] += of_collection @ torch.tensor(CIRCUMSTANCE_WEIGHTS)
+    while (loose @ weights).sigmoid().mean() > most:
+        weights[-1] -= 0.05
+    return weights

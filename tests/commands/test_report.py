@@ -427,7 +427,7 @@ def test_by_keyboard_alone(tabs, unchanged):
     assert below[1] > above[1] + 90 and abs(below[0] - above[0]) < 50
 
     keys.press("Enter")
-    page.wait_for_function("document.querySelector('#large img').naturalWidth > 0")
+    page.wait_for_function("() => document.querySelector('#large img').naturalWidth > 0")
     one = page.inner_text("#large-path")
     for key in ("ArrowRight", "j", "ArrowLeft"):
         keys.press(key)
@@ -452,7 +452,7 @@ def test_in_a_narrow_window_the_bar_never_hides_the_focused_photo(shown, request
     page.locator("article figure").first.focus()
     for _ in range(15):
         page.keyboard.press("ArrowDown")
-        page.wait_for_function("document.activeElement.getBoundingClientRect().bottom <= bar.getBoundingClientRect().top")
+        page.wait_for_function("() => document.activeElement.getBoundingClientRect().bottom <= bar.getBoundingClientRect().top")
 
 
 def test_a_dialog_takes_the_class_as_another_tab_has_left_it_and_undo_says_what_it_undid(shown, tabs, unchanged):
@@ -461,7 +461,7 @@ def test_a_dialog_takes_the_class_as_another_tab_has_left_it_and_undo_says_what_
     for folder, action, name in [("class2", "Rename", "mine"), ("class3", "Merge", "mine")]:
         shown.press(f"{folder}/0.png", action)
         other.on(f"{folder}/1.png", "j")
-        shown.page.wait_for_function(f"document.querySelector('#junk figure[title$=\"/{folder}/1.png\"]')")
+        shown.page.wait_for_function(f"() => document.querySelector('#junk figure[title$=\"/{folder}/1.png\"]')")
         shown.answer(name)
     junk = dict.fromkeys(["class2/1.png", "class3/1.png"], "(junk)")
     assert shown.said() == dict.fromkeys(whole("class2") + whole("class3"), "mine") | junk
@@ -543,7 +543,7 @@ def test_the_focus_is_never_lost_and_never_lands_on_another_button(tabs, unchang
 
     for key in ("Enter", "j", "Escape"):  # the photo has left its class by the time that it is closed
         keys.press(key)
-    page.wait_for_function("document.activeElement.title.includes('/class3/')")
+    page.wait_for_function("() => document.activeElement.title.includes('/class3/')")
     page.focus("nav a[href='#known']")
     keys.press("Enter")
     assert page.evaluate("document.activeElement.matches('.known figure')")
@@ -638,7 +638,7 @@ def test_what_is_saved_exported_and_told_is_what_the_person_did_whatever_happens
             look(other)
             other.on(one[1:], "j")
             say({content(one): "(junk)"})
-            tab.page.wait_for_function(f"document.getElementById('status').textContent.startsWith('{len(history) - 1} ')")
+            tab.page.wait_for_function(f"() => document.getElementById('status').textContent.startsWith('{len(history) - 1} ')")
             tab.answer(on_class[action])
             say({content(path): on_class[action] for path in classes[name] if path != one})
         elif action == "undo" and len(history) > 1:
@@ -664,7 +664,7 @@ def test_what_is_saved_exported_and_told_is_what_the_person_did_whatever_happens
             assert not tab.page.locator(".frames").count()
 
         if action in on_one or action in on_class:
-            tab.page.wait_for_function("document.activeElement.closest('article:not([hidden])') || !document.hasFocus()")
+            tab.page.wait_for_function("() => document.activeElement.closest('article:not([hidden])') || !document.hasFocus()")
         saved = {(content(path), label) for path, label in tab.saved() if label not in NO_LABEL}
         assert saved == set(history[-1].items()) and not tab.errors, (step, action)
 

@@ -14,7 +14,6 @@ import figures
 from scripts import fit_discovery, score_discovery, shapes, subset
 from ssr2_vlc import data
 from ssr2_vlc import eval as tables
-from ssr2_vlc.discovery import merging
 from ssr2_vlc.run import figures as drawing
 
 
@@ -55,8 +54,7 @@ def test_the_scoring_command(weights, tmp_path, capsys):
     assert len(means) == 15 and float(means[0][1]) > 90
 
 
-def test_the_fitted_weights_count_distance_against_a_merge_and_agreement_for_confidence(weights, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(merging, "WEIGHTS", dict(merging.WEIGHTS))
+def test_the_fitted_weights_count_distance_against_a_merge_and_agreement_for_confidence(weights, tmp_path, capsys):
     paint_classes(tmp_path / "sets/one/train", 6, 10)
     flags = tmp_path / "sets", "--encoders", weights / "siglip", "--device", "cpu", "--cache-dir", tmp_path / "cache"
     fit_discovery.main([*map(str, flags), "--draws", "1"])

@@ -141,9 +141,7 @@ def test_ids_are_kept_and_new_classes_get_further_ones():
     y = np.array([700, 5, 12, -1])[labels]
     model = Discovery().fit(x.double().requires_grad_(), list(y))
     assert list(model.classes_) == [5, 12, 700, 701, 702, 703]
-    assert (model.labels_[truth < 3] == np.array([700, 5, 12])[truth[truth < 3]]).all() and model.labels_[
-        truth >= 3
-    ].min() == 701
+    assert (model.labels_[truth < 3] == np.array([700, 5, 12])[truth[truth < 3]]).all() and model.labels_[truth >= 3].min() == 701
     assert (model.second_ != model.labels_).all() and (model.predict(x.bfloat16()) == model.labels_).all()
 
 
