@@ -24,7 +24,7 @@ from PIL import Image, ImageEnhance
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from scripts.shapes import SHAPES, Datasets, Task, add_dataset_flags, shaped
+from scripts.shapes import SHAPES, Datasets, Task, add_dataset_flags, looks_of, shaped
 from ssr2_vlc import data
 from ssr2_vlc.discovery import fitting
 from ssr2_vlc.discovery.asking import label_next
@@ -53,8 +53,8 @@ def messy(datasets: Datasets, name: str, task: Task, rng: np.random.Generator) -
     others = [split.sources for other, split in datasets.splits.items() if other != name]
     junk = [others[i % len(others)][rng.integers(len(others[i % len(others)]))] for i in range(n // 20 * bool(others))]
     more = datasets.embed(added + junk)
-    pictures = [*task.sources, *added, *junk]
-    return Task(torch.cat([task.x, more]), F.pad(task.labels, (0, len(more)), value=-1), task.truth, pictures, len(junk))
+    looks = [*task.looks, *looks_of(added + junk)]
+    return Task(torch.cat([task.x, more]), F.pad(task.labels, (0, len(more)), value=-1), task.truth, looks, len(junk))
 
 
 def by_discovery(task: Task, widths: list[int]) -> Figures:

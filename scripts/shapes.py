@@ -1,6 +1,7 @@
 """Collections of many shapes, made from labelled datasets: discovery is fitted and scored on them."""
 
 import argparse
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,10 +15,11 @@ from ssr2_vlc import eval as metrics
 from ssr2_vlc.discovery import fitting
 from ssr2_vlc.features.joined import JoinedEncoders
 from ssr2_vlc.features.towers import Features
-from ssr2_vlc.inputs.copies import comparing
-from ssr2_vlc.inputs.images import Images, content_hash
+from ssr2_vlc.inputs.copies import comparing, look
+from ssr2_vlc.inputs.images import Images, content_hash, load_image
 from ssr2_vlc.run.sorting import Settings
 from ssr2_vlc.settings import CACHE_DIR
+from ssr2_vlc.system import in_threads
 
 SHAPES = {
     "half": "half of the classes are old, and half of those classes' images are labelled",
@@ -38,7 +40,7 @@ class Task(NamedTuple):
     x: Tensor
     labels: Tensor
     truth: Tensor  # of the first rows. Those after them are not scored
-    sources: Sequence[data.Source] = ()  # the rows' pictures
+    looks: Sequence[Tensor] = ()  # of the rows' pictures
     n_junk: int = 0  # the last rows
 
     @property
@@ -48,7 +50,7 @@ class Task(NamedTuple):
 
     def fit(self, widths: Sequence[int]) -> fitting.Fit:
         """As discover.py does it."""
-        hints = fitting.Hints(are_alike=comparing(self.sources) if self.sources else None)
+        hints = fitting.Hints(are_alike=comparing((), self.looks) if self.looks else None)
         return fitting.fit(self.x, self.labels, None, widths=widths, hints=hints)
 
     def are_right(self, clusters: Tensor) -> Tensor:
@@ -101,8 +103,8 @@ def shaped(whole: Task, shape: str, rng: np.random.Generator, most_classes: int 
     rows = np.concatenate([rows[:count] for rows, count in zip(members, kept, strict=False)])
     classes = torch.from_numpy(np.repeat(np.arange(len(kept)), kept))
     is_labelled = np.concatenate([np.arange(count) < labels for count, labels in zip(kept, labelled, strict=True)])
-    sources = [whole.sources[row] for row in rows] if whole.sources else ()
-    return Task(whole.x[rows], classes.where(torch.from_numpy(is_labelled), -1), classes, sources)
+    looks = [whole.looks[row] for row in rows] if whole.looks else ()
+    return Task(whole.x[rows], classes.where(torch.from_numpy(is_labelled), -1), classes, looks)
 
 
 def add_dataset_flags(parser: argparse.ArgumentParser) -> None:
@@ -112,6 +114,10 @@ def add_dataset_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoders", default="best", help="as discover.py's")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--cache-dir", default=CACHE_DIR)
+
+
+def looks_of(sources: Sequence[data.Source]) -> list[Tensor]:
+    return in_threads(lambda source: look(load_image(source, 128)), sources, "looking at photos")
 
 
 class Datasets:
@@ -126,12 +132,13 @@ class Datasets:
         self.splits = {root.name: data.load_split("folder", root, 1) for root in found}
         flags = {"encoders": args.encoders, "retriever": "", "device": args.device, "cache_dir": args.cache_dir}
         self.encoders = JoinedEncoders(Features(Settings.of(flags)), args.encoders)
+        self.whole = functools.cache(self._whole)
 
     def embed(self, sources: list[data.Source]) -> Tensor:
         return self.encoders.embed(Images(sources, list(map(content_hash, sources)), torch.zeros(0)))
 
-    def whole(self, name: str) -> Task:
+    def _whole(self, name: str) -> Task:
         """With every image labelled."""
         split = self.splits[name]
         truth = torch.tensor(split.truth)
-        return Task(self.embed(list(split.sources)), truth, truth, split.sources)
+        return Task(self.embed(list(split.sources)), truth, truth, looks_of(split.sources))

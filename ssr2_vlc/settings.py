@@ -236,6 +236,10 @@ class Common:
         return [source for source in (*self.texts().values(), self.split) if os.path.isabs(source)]
 
     @property
+    def is_on_clip(self) -> bool:
+        return self.preset == "clip" or self.image_encoder == PRESETS["clip"]["image_encoder"]
+
+    @property
     def reading(self) -> Reading:
         return Reading(self.preprocessing, self.gelu)
 

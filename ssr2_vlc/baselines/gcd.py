@@ -35,7 +35,7 @@ class Settings(settings.WithRecipe):
 
     def defaults(self) -> dict[str, Any]:
         values = super().defaults()
-        if self.preset == "clip":
+        if self.is_on_clip:
             values["encoder_lr"] = 1e-3  # as docs/methods.md chooses it
         if self.recipe == "adaptive":
             values |= {"lr": 0.01, "encoder_lr": 1e-3}

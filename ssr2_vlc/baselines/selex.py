@@ -48,7 +48,7 @@ class Settings(settings.Common):
             values["train_blocks"] = 3
         if self.dataset == "herbarium19":
             values["cap"] = False
-        if self.preset == "clip":
+        if self.is_on_clip:
             values["encoder_lr"] = 1e-2  # as docs/methods.md chooses it
         return values
 

@@ -38,7 +38,7 @@ class Settings(settings.WithRecipe):
 
     def defaults(self) -> dict[str, Any]:
         values = super().defaults() | {"entropy_weight": {"cifar100": 4.0, "cub": 2.0}.get(self.dataset, 1.0)}
-        if self.preset == "clip":
+        if self.is_on_clip:
             values["encoder_lr"] = 1e-3  # as docs/methods.md chooses it
         return values
 

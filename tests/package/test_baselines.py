@@ -136,3 +136,10 @@ def test_a_batch_with_no_label_gives_both_new_baselines_a_finite_gradient():
     terms |= {f"cms_{name}": term for name, term in cms.loss_terms(cms.Settings(), z, z.detach(), labels).items()}
     assert terms["supervised"] == terms["cms_supervised"] == 0
     assert torch.autograd.grad(sum(terms.values()), x)[0].isfinite().all()
+
+
+@pytest.mark.parametrize(("method", "own"), [("gcd", 0.1), ("simgcd", 0.1), ("cms", 0.05), ("selex", 0.1)])
+def test_a_baseline_keeps_its_own_rate_on_dino_and_takes_a_lower_one_on_clip(method, own):
+    flags = "--method", method, "--dataset", "cub"
+    on_clip = {parsed("vlc", [*flags, *more]).encoder_lr for more in (["--preset", "clip"], ["--image-encoder", "ViT-B/16"])}
+    assert parsed("vlc", flags).encoder_lr == own and len(on_clip) == 1 and on_clip.pop() <= own / 10
