@@ -277,7 +277,9 @@ def _fit(
     reduced = principal(unit)
 
     # A burst counts once, an outlier not at all, and a suspect label teaches nothing.
-    width = strays.class_width(reduced, labels, has_pictures=bool(are_alike))
+    n_old = int(labels.max()) + 1
+    are_telling = left_out.best_accuracy(left_out.predicted_share(reduced, labels), n_old) >= left_out.HARDLY
+    width = strays.class_width(reduced, labels if are_telling else torch.full_like(labels, -1), has_pictures=bool(are_alike))
     stand_ins = _stand_ins(reduced, labels, width, originals, are_alike)
     stands = stand_ins == torch.arange(len(x))
     predicted = left_out.predicted_share(reduced, labels.where(stands, -1))
@@ -302,7 +304,8 @@ def _fit(
     usual_fit = 0.5 * class_means(fits[:, None], clusters.members, count.k)[0][:, 0]
     limits = torch.tensor([float((fits - usual_fit[clusters.members]).quantile(UNSEEN)), width, STRAY])
     placed = clusters.own_rows()
-    calibrated = evidence_weights(circumstances(evidence, clusters), placed.evidence[known < 0], most=predicted or 1)
+    most = left_out.best_accuracy(predicted, n_old)
+    calibrated = evidence_weights(circumstances(evidence, clusters), placed.evidence[known < 0], most)
     own = _as_labelled(_answers(placed, calibrated, torch.zeros(len(fitted), dtype=torch.bool)), given[fitted])
     model = Model(sphere, principal, principal.then(matrix), surroundings, clusters, calibrated, own, usual_fit, limits)
 

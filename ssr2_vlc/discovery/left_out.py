@@ -10,6 +10,7 @@ from ssr2_vlc.discovery.strays import class_width
 
 ODD = 1.0, 2.0  # the `_oddness` from which a label is suspect: of its row, and of that row averaged with its neighbours
 FEWEST = 6  # labels, from which it means something how well they predict each other
+HARDLY = 0.6  # the `best_accuracy` under which the classes can hardly be told apart
 CLASSMATES = 1000  # labels, past which a class is not searched: one more or less does not move it
 
 
@@ -67,6 +68,14 @@ def predicted_share(z: Tensor, labels: Tensor) -> float | None:
     if len(classes) < FEWEST:
         return None
     return (int((distances.argmin(1) == classes).sum()) + 1) / (len(classes) + 1)
+
+
+def best_accuracy(predicted: float | None, n_old: int) -> float:
+    """What that `predicted_share` allows. Part of it is luck, and there is less luck among twice as many classes."""
+    if predicted is None:
+        return 1
+    skill = max(0, (predicted * n_old - 1) / (n_old - 1))
+    return skill + (1 - skill) / (2 * n_old)
 
 
 def _oddness(z: Tensor, labels: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ssr2_vlc.cluster import class_means, sample
 from ssr2_vlc.data import DataError, Source, Split, suffix, view
+from ssr2_vlc.discovery import left_out
 from ssr2_vlc.discovery.fitting import Answers
 from ssr2_vlc.inputs.images import load_image
 from ssr2_vlc.inputs.labels import JUNK, NO_LABEL, OUTLIERS, UNLABELLED
@@ -30,7 +31,6 @@ THUMBNAILS = 2400  # at most, over all clusters; the first 1,200 clusters get tw
 POINTS = 1200  # on the map
 LISTED = 200  # skipped files
 SIDE = 96
-HARDLY = 60  # percent
 IN_BROWSERS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".avif"}
 PREVIEWS = 10_000  # at most, of photos in other formats
 PREVIEW_PIXELS = 150_000_000  # of all those together
@@ -62,8 +62,8 @@ def compared(result: dict[str, Any]) -> dict[str, Any]:
 
 def doubt(result: dict[str, Any]) -> str:
     """A line for a run whose labels predict each other badly. Otherwise empty."""
-    share = result.get("labels_predicted", 100)
-    if share >= HARDLY:
+    share = result.get("labels_predicted")
+    if share is None or left_out.best_accuracy(share / 100, result["n_old"]) >= left_out.HARDLY:
         return ""
     evidence = f"only {share:.0f}% of the labels are predicted by the others"
     cure = "check the labels, crop the photos to their subjects, or try other encoders"

@@ -88,6 +88,8 @@ def test_the_loop_through_exported_folders(how, train, home, tmp_path):
     (tmp_path / "one/(junk)").mkdir()
     for source, target in (("class0", "class1"), ("class2", "(junk)")):
         (tmp_path / "one" / source / "6.png").rename(tmp_path / "one" / target / "moved.png")
+    for outlier in (tmp_path / "one").glob("(outliers)/*"):
+        outlier.rename(tmp_path / "one/(junk)" / outlier.name)
     corrected = exported(tmp_path / "one")
 
     second = train.discover(
@@ -152,6 +154,7 @@ def test_numbers_outlast_a_new_label_and_a_merge(train, home, tmp_path):
     first = train.discover(*home)
     shutil.copytree(home[1] / "class4", home[0] / "aaa")
     shutil.copytree(home[1] / "class3", home[0] / "class2/more")
+    shutil.copytree(home[1] / "class2", home[0] / "class2/own")
     second = train.discover(*home, "--previous", first.folder)
     before, after = ({folder: int(number) for folder, number, _ in groups(run)} for run in (first, second))
     assert after == before | {"class3": 2}

@@ -281,10 +281,14 @@ def test_a_class_that_is_more_varied_than_the_others_is_not_junk():
 
 def test_an_unseen_digit_is_known_by_its_company_and_many_seen_ones_are_not():
     x, truth = load_digits(return_X_y=True)
-    fitted = (truth != 9) & (np.arange(len(x)) % 3 == 0)
-    model = Discovery().fit(x[fitted], np.where((truth < 5) & (np.arange(len(x)) % 2 == 0), truth, -1)[fitted])
-    flagged = model.predict_outliers(x[~fitted])
-    assert flagged[truth[~fitted] == 9].mean() > 0.6 and flagged[truth[~fitted] != 9].mean() < 0.1
+    unseen, seen = [], []
+    for third in range(3):  # one draw's limit is a matter of chance
+        fitted = (truth != 9) & (np.arange(len(x)) % 3 == third)
+        model = Discovery().fit(x[fitted], np.where((truth < 5) & (np.arange(len(x)) % 2 == 0), truth, -1)[fitted])
+        flagged = model.predict_outliers(x[~fitted])
+        unseen.append(flagged[truth[~fitted] == 9].mean())
+        seen.append(flagged[truth[~fitted] != 9].mean())
+    assert min(unseen) > 0.6 and np.mean(seen) < 0.1
 
 
 def test_confidence_is_near_the_accuracy_on_real_data():

@@ -35,7 +35,7 @@ def test_a_link_between_class_folders_changes_no_class(link, target, tmp_path):
 @pytest.mark.parametrize(("labelled", "unlabelled"), [("all/sorted", "all"), ("all", "all/inbox")])
 def test_one_folder_inside_the_other(labelled, unlabelled, tmp_path):
     paint_classes(tmp_path / labelled, 2, 3)
-    paint_classes(tmp_path / unlabelled / "loose", 1, 4)
+    paint_classes(tmp_path / unlabelled / "loose", 1, 4, seed=1)
     split = photos.collect(tmp_path / labelled, tmp_path / unlabelled)[0]
     assert split.old_classes == ["class0", "class1"] and split.labels.tolist() == [0, 0, 0, 1, 1, 1, -1, -1, -1, -1]
 
