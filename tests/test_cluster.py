@@ -81,7 +81,7 @@ def test_the_silhouette_chooses_among_the_tied_cuts_that_are_no_coarser_than_the
     tied = [k for k in cuts if k >= of_paper and accuracy[k] >= accuracy[of_paper] - margin - 1e-9]
     silhouette = {k: silhouette_score(x, cuts[k], metric="cosine") for k in tied}
     power = np.interp(max(silhouette.values()), [0.5, 1], [0.25, 0])
-    assert cluster.estimate_k(x, labels).k == max(tied, key=lambda k: silhouette[k] * k**power)
+    assert cluster.estimate_k(x, labels).k == max(tied, key=lambda k: silhouette[k] * min(k, len(x) / 10) ** power)
 
 
 def test_a_clear_new_class_is_not_split_though_it_has_two_halves():

@@ -208,7 +208,7 @@ document.addEventListener("dblclick", (event) => {
 document.addEventListener("focusin", ({ target }) => {
   if (!target.closest("article")) return;
   makeTabStop(target);
-  remember(target.closest("figure") ?? target);
+  remember(target);
   if (target.matches(":focus-visible")) target.scrollIntoView({ block: "nearest" });
 });
 byId("large").addEventListener("close", () => {

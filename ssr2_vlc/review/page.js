@@ -193,7 +193,8 @@ function makeTabStop(element) {
 
 const identityOf = (element) => element.dataset.row ?? element.textContent;
 
-function remember(element) {
+function remember(focused) {
+  const element = focused.closest("figure") ?? focused;
   const card = element.closest("article");
   home = { card, identity: identityOf(element), index: [...card.querySelectorAll("figure")].indexOf(element) };
 }
@@ -215,6 +216,7 @@ function focusHome() {
 
 function draw() {
   const focused = document.activeElement;
+  if (focused.closest("article")) remember(focused);
   const places = [...document.querySelectorAll("article.new, article.known")].map((card) => +card.id.slice(1));
   const groups = new Map([OUTLIER, JUNK, ...places].map((place) => [place, []]));
   for (let row = 0; row < COUNT; row++) {

@@ -66,6 +66,7 @@ class Previous:
         rows = {content: row for row, content in enumerate(hashes)}
         stood_for = np.append(stored["hashes"][stored["stand_ins"]], "")[there].tolist()
         self.stand_ins = [rows.get(content, row) for row, content in enumerate(stood_for)]
+        self.n_added = len(rows.keys() - stored_rows.keys() - set(self.result.get("other_paths", {}).values()))
         self._image, self._there = stored["image"], there
 
         self.anchors = torch.zeros_like(self.was_there)
@@ -191,7 +192,7 @@ class Previous:
         moves = self._moves(answers, junk, numbers, names)
         return {
             "run": str(self.folder),
-            "added_photos": int((~self.was_there).sum()),
+            "added_photos": self.n_added,
             "moved_photos": moves.total(),
             "moves": [[*places, count] for places, count in moves.most_common(30)],
             "new": [names[c] for c in np.flatnonzero(is_fresh & ~mostly_from.any(1))],

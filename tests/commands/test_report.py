@@ -596,6 +596,12 @@ def test_what_is_saved_exported_and_told_is_what_the_person_did_whatever_happens
         tab.page.locator("#status", has_text=f"{len(history) - 1} correction").wait_for()
         return tab.classes()
 
+    def agree(tab):
+        """Until all tabs have heard of this one's corrections, which give the saved file its name."""
+        name = tab.page.text_content("#command code").split()[-1]
+        for each in open_tabs:
+            each.page.locator("#command code", has_text=name).wait_for()
+
     def places(classes):
         return {content(path): name for name, paths in classes.items() for path in paths}
 
@@ -605,6 +611,7 @@ def test_what_is_saved_exported_and_told_is_what_the_person_did_whatever_happens
 
     def by_keyboard(tab, element, *keys, answer=None):
         tab.page.bring_to_front()
+        tab.page.wait_for_function("() => document.hasFocus()")
         element.focus()
         for key in keys:
             tab.page.keyboard.press(key)
@@ -638,7 +645,7 @@ def test_what_is_saved_exported_and_told_is_what_the_person_did_whatever_happens
             look(other)
             other.on(one[1:], "j")
             say({content(one): "(junk)"})
-            tab.page.wait_for_function(f"() => document.getElementById('status').textContent.startsWith('{len(history) - 1} ')")
+            agree(other)
             tab.answer(on_class[action])
             say({content(path): on_class[action] for path in classes[name] if path != one})
         elif action == "undo" and len(history) > 1:
@@ -664,7 +671,9 @@ def test_what_is_saved_exported_and_told_is_what_the_person_did_whatever_happens
             assert not tab.page.locator(".frames").count()
 
         if action in on_one or action in on_class:
-            tab.page.wait_for_function("() => document.activeElement.closest('article:not([hidden])') || !document.hasFocus()")
+            tab.page.wait_for_function("() => document.activeElement.closest('article:not([hidden])')")
+        look(tab)
+        agree(tab)
         saved = {(content(path), label) for path, label in tab.saved() if label not in NO_LABEL}
         assert saved == set(history[-1].items()) and not tab.errors, (step, action)
 

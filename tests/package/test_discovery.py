@@ -241,7 +241,7 @@ def test_confidence_is_low_where_the_rows_cluster_by_something_other_than_their_
     truth = rng.permutation(180) % 6
     y = np.where((truth < 3) & (rng.random(180) < 0.3), truth, -1)
     model = Discovery().fit(scenes, y)
-    assert model.labels_predicted_ < 0.6 and 100 * model.confidence_[y < 0].mean() < accuracy(model.labels_, truth, y) + 15
+    assert model.labels_predicted_ < 0.6 and model.confidence_[y < 0].mean() < 0.45 and (model.duplicate_of_ == -1).all()
 
 
 def test_points_in_a_plane():

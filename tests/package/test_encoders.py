@@ -399,7 +399,7 @@ def test_a_repository_in_open_clip_s_format_loads_by_name_even_beside_timm_s(wit
     expected = fingerprints(loading.load_towers(str(zoo / "open-clip-quick")))
     assert fingerprints(loading.load_towers("someone/model")) == fingerprints(loading.load_towers(str(folder))) == expected
     if with_timm:  # a stored run that was trained on timm's model keeps it
-        first_format = {"format": 1, "settings": {"image_encoder": str(folder)}, "changes": {}}
+        first_format = {"format": 1, "settings": {"image_encoder": str(folder)}, "changes": {}, "data": ""}
         as_before = loading.load_towers(upgrade.record(first_format)["settings"]["image_encoder"])
         assert fingerprints(as_before) == fingerprints(loading.load_towers(str(zoo / "timm-clip")))
 

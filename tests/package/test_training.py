@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -85,7 +86,8 @@ def test_any_optimiser_goes_on_from_a_checkpoint_as_if_unbroken(kind, tmp_path):
             training.set_rates(optimizer, Settings(epochs=4), epoch)
             optimizer.step(loss)
 
-    folder, unbroken, resumed = Folder(Settings(out=str(tmp_path))), fresh(), fresh()
+    folder = Folder(Settings(out=str(tmp_path), given=("out",)), mock.Mock())
+    unbroken, resumed = fresh(), fresh()
     train(*unbroken, range(2))
     folder.checkpoint(2, *unbroken)
     train(*unbroken, range(2, 4))

@@ -137,16 +137,16 @@ def releases(weights, colours, tmp_path_factory):
 
 
 def assert_same_end(ours, theirs):
-    """The same, but for rounding."""
+    """The same, but for rounding, and for the estimate of K: the releases took the test split's, and it ran high."""
     assert len(ours.log) == len(theirs.log)
     for record, expected in zip(ours.log, theirs.log, strict=True):
-        assert record | {"seconds": 0} == pytest.approx(expected | {"seconds": 0}, rel=1e-3, abs=1e-4)
+        assert record | {"seconds": 0, "k": 0} == pytest.approx(expected | {"seconds": 0, "k": 0}, rel=1e-3, abs=1e-4)
     torch.testing.assert_close(*(storage.section(run.tensors, "model") for run in (ours, theirs)), atol=1e-3, rtol=1e-3)
     momenta = {name.split(".")[0]: x for name, x in storage.section(ours.tensors, "optimizer.state").items()}
     torch.testing.assert_close(momenta, storage.section(theirs.tensors, "momentum"), atol=1e-3, rtol=1e-3)
     pairs = {(row["cluster"], other["cluster"]) for row, other in zip(ours.predictions, theirs.predictions, strict=True)}
     assert len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values()))
-    for key in ("all", "old", "new", "k", "true_k", "estimated_k"):
+    for key in ("all", "old", "new", "k", "true_k"):
         assert ours.results.get(key) == theirs.results.get(key), key
     assert ours.results.get("image_baseline", ours.results["baseline"]) == theirs.results["baseline"]
     for point, expected in zip(ours.results["curves"], theirs.results["curves"], strict=True):
@@ -259,7 +259,8 @@ def test_a_round_after_the_first_release_s_run_takes_its_classes_and_none_of_its
     stored.train_again("ssr2-adaptive", earlier, "--previous", earlier, *flags)
     second = Finished(Path(f"{earlier}-2"))
     assert second.results["settings"]["preprocessing"] == "own" and "outlier" in second.predictions[0]
-    assert second.results["names"] == Finished(earlier).results["names"] and second.results["since"]["moved_photos"] == 0
+    assert second.results["names"] == Finished(earlier).results["names"]
+    assert all(place == "(outliers)" for _, place, _ in second.results["since"]["moves"])  # which that release had not
 
 
 @pytest.mark.parametrize("flags", [[], ["--encoders", "best"]])
@@ -289,7 +290,8 @@ def test_released_runs_in_which_a_photo_had_two_rows_go_on_are_renamed_and_lead_
 
     before = Finished(tmp_path / "sorted")
     since = stored.trainer.discover(None, None, "--previous", before.folder, out=tmp_path / "next").results["since"]
-    assert (since["added_photos"], since["merged"], since["gone"]) == (0, [], [])
+    assert since["added_photos"] == (commit == "effd5d1")  # which kept no record of junk from outside the inbox
+    assert not since["merged"] and not since["gone"]
     (tmp_path / "names.txt").write_text("plum\npear\n")
     discover.main([*sorting, "--vocabulary", str(tmp_path / "names.txt")])
     renamed = Finished(tmp_path / "sorted")
