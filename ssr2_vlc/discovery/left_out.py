@@ -8,7 +8,7 @@ from ssr2_vlc.cluster import SAMPLE, class_means, sample
 from ssr2_vlc.discovery.space import NEIGHBOURS, nearest
 from ssr2_vlc.discovery.strays import class_width
 
-ODD = 1.0, 2.0  # the `_oddness` from which a label is suspect: of its row, and of that row averaged with its neighbours
+ODD = 2.0  # the `_oddness` from which a label is suspect
 FEWEST = 6  # labels, from which it means something how well they predict each other
 HARDLY = 0.6  # the `best_accuracy` under which the classes can hardly be told apart
 CLASSMATES = 1000  # labels, past which a class is not searched: one more or less does not move it
@@ -95,12 +95,12 @@ def _oddness(z: Tensor, labels: Tensor) -> Tensor:
 
 
 def suspects(z: Tensor, labels: Tensor) -> Tensor:
-    """The labelled unit rows (N,) that lie far from all of their classmates, and among other neighbours.
+    """The labelled unit rows (N,) that lie far from all of their classmates, once each is averaged with its neighbours.
 
     Two labels that agree with each other are never suspect, since a class may have several looks.
     """
     is_suspect, known = torch.zeros_like(labels, dtype=torch.bool), labels >= 0
     if known.sum() >= 3:
         averaged = F.normalize(F.embedding_bag(nearest(z[known], z, NEIGHBOURS + 1)[1], z), dim=1)
-        is_suspect[known] = (_oddness(z[known], labels[known]) > ODD[0]) & (_oddness(averaged, labels[known]) > ODD[1])
+        is_suspect[known] = _oddness(averaged, labels[known]) > ODD
     return is_suspect

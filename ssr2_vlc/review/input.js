@@ -222,7 +222,9 @@ byId("ask").addEventListener("close", () => {
 });
 window.addEventListener("beforeunload", (event) => {
   refresh();
-  if (isUnsaved()) event.preventDefault();
+  if (!isUnsaved()) return;
+  event.preventDefault();
+  event.returnValue = true; // for older browsers
 });
 window.addEventListener("storage", () => {
   refresh();
