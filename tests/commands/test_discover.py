@@ -16,6 +16,7 @@ import predict
 from ssr2_vlc import data, files
 from ssr2_vlc import eval as tables
 from ssr2_vlc.inputs import images
+from ssr2_vlc.inputs.photos import MARKER
 from ssr2_vlc.run import writing
 from ssr2_vlc.system import UserError
 
@@ -279,3 +280,13 @@ def test_a_used_export_folder_is_refused_before_the_work(train, home, tmp_path):
     first = train.discover(*home, "--export", tmp_path / "classes")
     told = refusal(train.discover, *home, "--previous", first.folder, "--export", tmp_path / "classes", out=tmp_path / "second")
     assert "give a new folder" in told and not (tmp_path / "second/config.json").exists()
+
+
+@both_scripts
+@pytest.mark.parametrize("recipe", ["paper", "adaptive"])
+def test_an_export_that_labels_every_photo_can_be_trained_on(script, recipe, train, home):
+    shutil.copytree(home[1], home[0], dirs_exist_ok=True)
+    (home[0] / MARKER).touch()
+    finished = train(script, "--recipe", recipe, data=["--labelled", home[0], "--unlabelled", home[1]], small=True)
+    assert finished.results["n_unlabelled"] == 0 and len(finished.predictions) == 40
+    assert all(name == Path(path).parent.name for path, name in names_of(finished).items())
