@@ -585,6 +585,8 @@ def assert_since_tells_what_changed(since, before, after, labelled):
 def test_what_is_saved_exported_and_told_is_what_the_person_did_whatever_happens(browser, first, tabs, tmp_path):
     """The person knows a photo by its content, and a class by the name that the page shows."""
     rng, finished, inbox = random.Random(int(browser.browser_type.name == "firefox")), first, tmp_path / "inbox"
+    while tabs.free:  # Firefox may not give a used tab the keyboard again
+        tabs.free.pop().close()
     open_tabs = [Page(tabs, finished), Page(tabs, finished)]
     history = [{content_hash(path): label for path, label in open_tabs[0].saved()}]  # what was said, after each correction
     redoable, known = [], {}
