@@ -47,7 +47,7 @@ def check_unused(folder: Path) -> None:
         raise DataError(f"--export {folder} holds an export of other predictions: give a new folder")
 
 
-def _links_to_copies(folder: Path) -> None:
+def links_to_copies(folder: Path) -> None:
     """Each photo stays where it is, so corrections are kept."""
     links = [path for path in folder.rglob("*") if path.is_symlink() and not path.is_dir()]
     for link in links:
@@ -123,12 +123,12 @@ def places(split: Split, predictions: Predictions, rows: Mapping[str, int], fixe
     return [(split.paths[row], by_row[row]) for row in sorted(by_row)] + added_by_hand
 
 
+def is_exported(folder: Path, predictions: Predictions) -> bool:
+    return (folder / MARKER).exists() and not set((folder / MARKER).read_text().split()).isdisjoint(predictions.marks)
+
+
 def export(folder: Path, rows: list[tuple[str, str]], marks: list[str], copy: bool) -> None:
     """A folder for each class, with the labelled photos too, so that it can be corrected and given as --labelled."""
-    if (folder / MARKER).exists() and set((folder / MARKER).read_text().split()) & set(marks):  # it may hold corrections by now
-        if copy:
-            _links_to_copies(folder)
-        return
     check_unused(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:

@@ -201,17 +201,23 @@ class Round:
         }
 
     def export(self, names: Sequence[str]) -> None:
+        """An export that exists may hold corrections by now, so it is never laid out again."""
+        if not self.settings.export:
+            return
+        folder, copy = Path(self.settings.export), self.settings.export_as == "copy"
+        predictions = exporting.read_predictions(Path(self.settings.out, "predictions.csv"), names)
+        if not exporting.is_exported(folder, predictions):
+            exporting.export(folder, self._places(predictions), predictions.marks, copy)
+        elif copy:
+            exporting.links_to_copies(folder)
+
+    def _places(self, predictions: exporting.Predictions) -> list[tuple[str, str]]:
         """The command that a report shows exports what that report showed, though its run sorts the photos afresh."""
         settings, collection = self.settings, self.photos
-        if not settings.export:
-            return
-        predictions = exporting.read_predictions(Path(settings.out, "predictions.csv"), names)
         if not collection:
-            places = exporting.places(self.split, predictions, {path: row for row, path in enumerate(self.split.paths)}, {})
-        else:
-            fixed = {row: JUNK for row in self.junk.nonzero()[:, 0].tolist()}
-            if self.previous and _has_saved_labels(settings) and "num_classes" not in settings.given:
-                fixed = {row: name for row, name in enumerate(self.previous.as_reviewed(collection.marks)) if name}
-                system.say(f"exporting the photos of {settings.previous} as its report showed them, with your corrections")
-            places = exporting.places(self.split, predictions, collection.rows(), fixed)
-        exporting.export(Path(settings.export), places, predictions.marks, settings.export_as == "copy")
+            return exporting.places(self.split, predictions, {path: row for row, path in enumerate(self.split.paths)}, {})
+        fixed = {row: JUNK for row in self.junk.nonzero()[:, 0].tolist()}
+        if self.previous and _has_saved_labels(settings) and "num_classes" not in settings.given:
+            fixed = {row: name for row, name in enumerate(self.previous.as_reviewed(collection.marks)) if name}
+            system.say(f"exporting the photos of {settings.previous} as its report showed them, with your corrections")
+        return exporting.places(self.split, predictions, collection.rows(), fixed)

@@ -93,6 +93,22 @@ def test_an_export_after_a_spreadsheet_has_saved_the_predictions(train, home, tm
     assert layout(tmp_path / "after") == layout(tmp_path / "before") and len(layout(tmp_path / "after")) == 17 + 25
 
 
+def test_an_export_that_exists_needs_none_of_its_originals(train, home, tmp_path):
+    finished = train("ssr2", data=own(home), small=True)
+    added = shutil.copy(finished.predictions[0]["path"], tmp_path / "added by hand.jpg")
+    with open(finished.folder / "predictions.csv", "a", encoding="utf-8", newline="") as stream:
+        csv.DictWriter(stream, list(finished.predictions[0])).writerow({"path": added, "name": "extra"})
+    flags = "ssr2", "--export-as", "copy", "--export"
+    train(*flags, tmp_path / "classes", data=own(home), out=finished.folder, small=True)
+    before = layout(tmp_path / "classes")
+    assert ("extra", added.read_bytes()) in before
+
+    added.unlink()
+    train(*flags, tmp_path / "classes", data=own(home), out=finished.folder, small=True)
+    assert layout(tmp_path / "classes") == before
+    assert "does not exist" in refusal(train, *flags, tmp_path / "again", data=own(home), out=finished.folder, small=True)
+
+
 def test_copies_replace_an_export_s_links_and_keep_its_corrections(train, home, tmp_path):
     export = tmp_path / "classes"
     out = train("ssr2", "--export", export, data=own(home), small=True).folder
