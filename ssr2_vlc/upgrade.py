@@ -18,6 +18,7 @@ from torch import Tensor
 from ssr2_vlc import cluster, files
 from ssr2_vlc.data import Split
 from ssr2_vlc.inputs import tables
+from ssr2_vlc.inputs.given import Given
 from ssr2_vlc.inputs.labels import JUNK
 from ssr2_vlc.inputs.photos import Collection, place
 from ssr2_vlc.parsing import S
@@ -82,7 +83,7 @@ def record(stored: dict[str, Any]) -> dict[str, Any]:
         stored = _from_format_1(stored)
     if stored["format"] <= 2:
         stored = _from_format_2(stored)
-    return {"contents": {"data": stored["data"]}} | stored  # one hash of the images, their paths and the text
+    return {"contents": {"data": stored["data"]}} | stored  # see `contents`
 
 
 def tensors(stored: dict[str, Tensor], facts: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -101,7 +102,7 @@ def tensors(stored: dict[str, Tensor], facts: dict[str, Any]) -> tuple[dict[str,
 
     momenta = [name for name in stored if name.startswith("momentum.")]
     state = [[int(name.split(".")[1]), {"items": [["momentum_buffer", {"tensor": name}]]}] for name in momenta]
-    facts = facts | {"optimizer": {"items": [["state", {"items": state}]]}}
+    facts = facts | {"optimizer": {"items": [["state", {"items": state}]]}, "summary": {}}
     return {name.replace(".earlier.", ".lower."): tensor for name, tensor in stored.items()}, facts
 
 
@@ -151,7 +152,7 @@ def tell(asked: Common, kept: Common, config: Mapping[str, Any], finished: bool)
         warn(f"{asked.out} began with --clustering kmeans, which is gone: {outcome}")
 
 
-def listed(settings: Common, collection: Collection | None) -> Split | None:
+def _listed(settings: Common, collection: Collection | None) -> Split | None:
     """A person's files as formats 1 and 2 listed them. Only discover.py with a table kept a labelled file among the loose."""
     if not collection:
         return None
@@ -163,8 +164,15 @@ def listed(settings: Common, collection: Collection | None) -> Split | None:
     return split.subset(np.flatnonzero([label >= 0 or place(path) not in taken for path, label in pairs]))
 
 
+def contents(settings: Common, given: Given, config: Mapping[str, Any]) -> dict[str, str]:
+    """For today's data, the one hash that formats 1 and 2 had of the images, their paths and the text."""
+    if "data" not in config["contents"]:
+        return {}
+    return {"data": given.digest(config["texts"], _listed(settings, given.collection))}
+
+
 def _photos_by_row(split: Split, collection: Collection) -> list[str]:
-    """Each `listed` file had a row, but for those of junk and of conflicts, which had one only among the loose."""
+    """Each `_listed` file had a row, but for those of junk and of conflicts, which had one only among the loose."""
     in_conflict = dict.fromkeys(collection.hashes[path] for path, _ in collection.conflicts)
     labelled, loose = [], []
     for path, label in zip(split.paths, split.labels, strict=True):
@@ -181,7 +189,7 @@ def with_a_row_a_photo(
     stored: dict[str, Tensor], facts: dict[str, Any], settings: Common, collection: Collection | None
 ) -> dict[str, Tensor]:
     """A checkpoint, for today's rows. A photo that had no row is an outlier."""
-    if facts["format"] > 2 or not collection or not (split := listed(settings, collection)):
+    if facts["format"] > 2 or not collection or not (split := _listed(settings, collection)):
         return stored
     before = _photos_by_row(split, collection)
     row_then = {content: row for row, content in reversed(list(enumerate(before)))}

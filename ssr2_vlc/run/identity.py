@@ -66,9 +66,7 @@ class Identity:
                 return f"with {option(name)} {before[name]!r}, not {now.get(name)!r}"
             moved.append(name)
 
-        contents = dict(self.contents)
-        if "data" in stored["contents"]:
-            contents["data"] = self.given.digest(stored["texts"], upgrade.listed(settings, self.given.collection))
+        contents = self.contents | upgrade.contents(settings, self.given, stored)
         if not finished:  # and so no file names the photos yet
             contents.pop("paths", None)
         for name, content in stored["contents"].items():

@@ -97,7 +97,7 @@ def sort(run: Run[Settings]) -> Outcome:
     if settings.dataset:  # it is only ever scored
         baseline = kmeans(F.normalize(x, dim=1), k, pool.labels, settings.seed, restarts=3)[0]
     summary = {"k_range": stored["k_range"], "encoder_weights": dict(zip(encoders.names, stored["encoder_weights"], strict=True))}
-    summary |= stored.get("summary", {})
+    summary |= stored["summary"]
     embeddings = Sets(z, z, z)
     outcome = Outcome(k, answers, embeddings, embeddings.map(lambda _: {}), None, None, True, summary, {"baseline": baseline})
     typical = _typical_rows(z["image"], answers, range(len(run.known_classes), k))
