@@ -13,7 +13,8 @@ from torch import Tensor
 from ssr2_vlc import system
 from ssr2_vlc.cluster import BLOCK, SAMPLE, TEMPERATURE, class_means, sample, smooth
 from ssr2_vlc.discovery.fusion import Fusion
-from ssr2_vlc.discovery.left_out import labelled_rows, left_out_distances, within_classes
+from ssr2_vlc.discovery.left_out import left_out_distances, within_classes
+from ssr2_vlc.discovery.space import labelled_rows
 from ssr2_vlc.features.views import Modal, Views
 from ssr2_vlc.run.clustering import ingredients
 from ssr2_vlc.run.endings import Voting

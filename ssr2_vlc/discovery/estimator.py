@@ -84,8 +84,6 @@ class Discovery(ClusterMixin, BaseEstimator):
     block_weights_: each block's share.
     """
 
-    _varies: Any = slice(None)  # the columns that count
-
     def __init__(self, n_classes: int | None = None, random_state: Any = 0, blocks: Sequence[int] | None = None) -> None:
         self.n_classes = n_classes
         self.random_state = random_state

@@ -4,19 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssr2_vlc.cluster import SAMPLE, class_means, sample
-from ssr2_vlc.discovery.space import NEIGHBOURS, nearest
+from ssr2_vlc.cluster import SAMPLE, class_means
+from ssr2_vlc.discovery.space import NEIGHBOURS, labelled_rows, nearest
 from ssr2_vlc.discovery.strays import class_width
 
 ODD = 2.0  # the `_oddness` from which a label is suspect
 FEWEST = 6  # labels, from which it means something how well they predict each other
 HARDLY = 0.6  # the `best_accuracy` under which the classes can hardly be told apart
 CLASSMATES = 1000  # labels, past which a class is not searched: one more or less does not move it
-
-
-def labelled_rows(labels: Tensor, most: int) -> Tensor:
-    rows = (labels >= 0).nonzero()[:, 0]
-    return rows[sample(len(rows), most)]
 
 
 def within_classes(x: Tensor, labels: Tensor) -> tuple[Tensor, float]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ssr2_vlc.cluster import class_means
 from ssr2_vlc.discovery.space import Graph, components, nearest
-from ssr2_vlc.discovery.widths import guessed_width
+from ssr2_vlc.discovery.widths import class_widths, guessed_width
 
 # The weight of each of `Evidence`'s measures in the log-odds, from scripts/fit_discovery.py.
 WEIGHTS = {
@@ -45,7 +45,7 @@ def _scales(unit: Tensor, labels: Tensor, loneliness: Tensor) -> tuple[float, fl
     Each starts from one imagined class, so that no label is needed.
     """
     means, sizes = class_means(unit, labels, int(labels.max()) + 1)
-    widths = (1 - means.square().sum(1)) * sizes / (sizes - 1).clamp(min=1)
+    widths = class_widths(means, sizes)
     trust = (sizes - 1).clamp(max=5)
     imagined = 1.3 * float(loneliness.median())
     if trust.sum() < 5:

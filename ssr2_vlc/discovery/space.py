@@ -29,6 +29,11 @@ REACH = 0.12  # a neighbour whose cosine is this far below the nearest one's cou
 SHRINKAGE = (0.3, 0.05)  # of the within-class covariance towards I, with no labels and with very many
 
 
+def labelled_rows(labels: Tensor, most: int) -> Tensor:
+    rows = (labels >= 0).nonzero()[:, 0]
+    return rows[sample(len(rows), most)]
+
+
 def _exactly_nearest(queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
     found = [(block @ keys.T).topk(count) for block in queries.split(max(1, 2**24 // len(keys)))]
     return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
@@ -228,8 +233,7 @@ def weigh_blocks(x: Tensor, labels: Tensor, widths: Sequence[int]) -> list[float
     equal = [1 / len(widths)] * len(widths)
     if len(widths) == 1 or x.shape[1] < NARROW or labels.max() < 0:
         return equal
-    known = (labels >= 0).nonzero()[:, 0]
-    known = known[sample(len(known), SAMPLE)]
+    known = labelled_rows(labels, SAMPLE)
     some = x[sample(len(x), 2000)]
 
     def loss(weights: Sequence[float]) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ssr2_vlc.cluster import class_means, sample
-from ssr2_vlc.discovery.space import NARROW, components, nearest
+from ssr2_vlc.discovery.space import NARROW, components, labelled_rows, nearest
 from ssr2_vlc.discovery.widths import guessed_width
 
 BURST_WIDTHS = (0.02, 0.05, 0.1, 0.17, 0.25)  # as shares of the distance between two images of one class
@@ -27,8 +27,7 @@ def class_width(z: Tensor, labels: Tensor, has_pictures: bool = False) -> float:
 
     Then only the pictures could tell a small, clear class from a burst. Without them it is a class.
     """
-    known = (labels >= 0).nonzero()[:, 0]
-    known = known[sample(len(known), 3000)]
+    known = labelled_rows(labels, 3000)
     first, second = (labels[known, None] == labels[known]).triu(1).nonzero().T
     pairs = sample(len(first), 20_000)
     distances = (z[known[first[pairs]]] - z[known[second[pairs]]]).square().sum(1) / 2
@@ -118,7 +117,7 @@ class Surroundings(NamedTuple):
         # A labelled row's distance to the other classes shows how far from all labels a new class may lie.
         far = torch.tensor(2.0)
         if known.any():
-            some = known.nonzero()[:, 0][sample(int(known.sum()), 1000)]
+            some = labelled_rows(labels, 1000)
             to_others = (1 - unit[some] @ unit[known].T).masked_fill(labels[some, None] == labels[known], 2).amin(1)
             far = to_others.quantile(0.5) + 1.7 * (to_others.quantile(0.9) - to_others.quantile(0.5))
 

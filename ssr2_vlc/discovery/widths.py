@@ -13,10 +13,15 @@ FAINT, PLAIN, CLEAR = 0.1, 0.3, 0.7  # silhouettes
 CAUTION = 0.85  # since a plain cluster may still hold several classes
 
 
+def class_widths(means: Tensor, sizes: Tensor) -> Tensor:
+    """The mean distance (K,) between two unit rows of each class, from its mean (K, d) and its size (K,)."""
+    return (1 - means.square().sum(1)) * sizes / (sizes - 1).clamp(min=1)
+
+
 def _within(unit: Tensor, clusters: Tensor) -> float:
     """The mean distance between two rows of a typical cluster."""
     means, sizes = class_means(unit, clusters, int(clusters.max()) + 1)
-    widths = (1 - means.square().sum(1)) * sizes / (sizes - 1).clamp(min=1)
+    widths = class_widths(means, sizes)
     return float(widths[clusters][sizes[clusters] > 1].median())
 
 

@@ -16,14 +16,17 @@ def is_adaptive(settings: Common) -> bool:
     return isinstance(settings, WithRecipe) and settings.recipe == "adaptive"
 
 
+def hints(pool: Images, n_old: int, staying: Tensor | None = None) -> fitting.Hints:
+    return fitting.Hints(staying, pool.junk, pool.originals, n_old, comparing(pool.sources, pool.looks))
+
+
 def discover(settings: Common, x: Tensor, pool: Images, k: int | None, n_old: int = 0) -> fitting.Fit:
     """discover.py's clustering of the pool's embeddings x (N, d), under the run's switches."""
     switches = fitting.Switches()
     if isinstance(settings, WithRecipe):
         balance = {"auto": None, "on": True, "off": False}[settings.balance]
         switches = fitting.Switches(settings.whiten != "off", settings.smooth != "off", balance)
-    hints = fitting.Hints(junk=pool.junk, originals=pool.originals, n_old=n_old, are_alike=comparing(pool.sources, pool.looks))
-    return system.on_first(lambda: fitting.fit(x, pool.labels, k, settings.seed, switches=switches, hints=hints))
+    return system.on_first(lambda: fitting.fit(x, pool.labels, k, settings.seed, switches=switches, hints=hints(pool, n_old)))
 
 
 def ingredients(settings: WithRecipe, fit: fitting.Fit) -> dict[str, bool]:

@@ -14,9 +14,9 @@ from ssr2_vlc.discovery import fitting
 from ssr2_vlc.discovery.fitting import Answers
 from ssr2_vlc.features.joined import ENCODERS, JoinedEncoders
 from ssr2_vlc.features.retrieval import Vocabulary, lexicon
-from ssr2_vlc.inputs.copies import comparing
 from ssr2_vlc.inputs.datasets import Sets
 from ssr2_vlc.review.naming import plain
+from ssr2_vlc.run import clustering
 from ssr2_vlc.run.experiment import Run
 from ssr2_vlc.run.outcome import Outcome
 from ssr2_vlc.settings import OF_A_STEP, SIGLIP_2, Common, flag
@@ -79,7 +79,7 @@ def sort(run: Run[Settings]) -> Outcome:
 
     if not file.exists():  # a run that has clustered keeps its clusters, so that it can be renamed
         staying = run.round.staying() if run.round else None
-        hints = fitting.Hints(staying, pool.junk, pool.originals, len(run.known_classes), comparing(pool.sources, pool.looks))
+        hints = clustering.hints(pool, len(run.known_classes), staying)
         fit = fitting.fit(x, pool.labels, run.k, settings.seed, encoders.widths, hints=hints)
         facts: dict[str, Any] = {
             "k": fit.n_classes.k,
