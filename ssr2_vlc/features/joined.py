@@ -12,12 +12,12 @@ from torch import Tensor
 from ssr2_vlc import data, system
 from ssr2_vlc.encoders.loading import is_clip, load_tower
 from ssr2_vlc.encoders.tower import Tower, fingerprint
+from ssr2_vlc.features.cache import Store
 from ssr2_vlc.features.retriever import Retriever
 from ssr2_vlc.features.towers import Features
 from ssr2_vlc.files import digest
 from ssr2_vlc.inputs.images import DECODING, Images, load_image
 from ssr2_vlc.settings import SIGLIP_2
-from ssr2_vlc.store import Store
 from ssr2_vlc.system import UserError, progress, say
 
 # As NAME@PIXELS where the size is not the model's own

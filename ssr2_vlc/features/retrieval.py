@@ -9,14 +9,13 @@ from torch import Tensor
 
 from ssr2_vlc import rta, system
 from ssr2_vlc.encoders.tower import Tower
-from ssr2_vlc.features.cache import CachedImages
+from ssr2_vlc.features.cache import CachedImages, Store
 from ssr2_vlc.features.retriever import Retriever
 from ssr2_vlc.features.text import Prompts, TextTrunk
 from ssr2_vlc.features.towers import Features
 from ssr2_vlc.inputs import tables
 from ssr2_vlc.inputs.datasets import Sets
 from ssr2_vlc.inputs.images import Images, content_hash
-from ssr2_vlc.store import Store
 from ssr2_vlc.system import UserError
 
 ATTRIBUTES_SHORTLISTED = 1920  # at most, where text is slow to embed; fewer than of the tags, which weigh twice as much

@@ -12,12 +12,11 @@ from ssr2_vlc import system
 from ssr2_vlc.encoders import loading
 from ssr2_vlc.encoders.tower import DTYPES, Tower, fingerprint
 from ssr2_vlc.features import shortlist
-from ssr2_vlc.features.cache import CachedImages
+from ssr2_vlc.features.cache import CachedImages, Store
 from ssr2_vlc.features.text import TextTrunk
 from ssr2_vlc.features.towers import Features
 from ssr2_vlc.files import digest
 from ssr2_vlc.inputs.images import Images
-from ssr2_vlc.store import Store
 from ssr2_vlc.system import progress, say
 
 TOKENIZING = 2  # part of the cache's keys: raise it whenever a text's tokens change

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from ssr2_vlc import rta, system
 from ssr2_vlc.encoders.tower import Tail, Tower, fingerprint
+from ssr2_vlc.features.cache import Store
 from ssr2_vlc.files import digest
-from ssr2_vlc.store import Store
 from ssr2_vlc.system import progress
 
 KEPT_BYTES = 2**31  # of trunk tokens in memory; prompts past this go through the trunk at each use

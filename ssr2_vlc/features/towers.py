@@ -10,11 +10,10 @@ from torch import Tensor
 from ssr2_vlc import system
 from ssr2_vlc.encoders import loading
 from ssr2_vlc.encoders.tower import Framing, Tower, fingerprint
-from ssr2_vlc.features.cache import CachedImages
+from ssr2_vlc.features.cache import CachedImages, Store
 from ssr2_vlc.features.text import sixteen_bits
 from ssr2_vlc.inputs.images import DECODING, Images
 from ssr2_vlc.settings import Common, option
-from ssr2_vlc.store import Store
 from ssr2_vlc.system import UserError
 
 GPU_RESERVE = 4 * 2**30  # bytes left free on a GPU for the trunks' work, the pixels and the losses

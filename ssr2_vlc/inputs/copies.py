@@ -24,9 +24,8 @@ SHIFTS = 6  # times the usual difference, that one place may have
 UNEXPLAINED = 18  # and this much more, of 255
 
 
-def look(source: Source) -> Tensor:
+def look(image: Image.Image) -> Tensor:
     """LOOK_BYTES bytes: a hash of the pixels, and then a thumbnail."""
-    image = load_image(source, 128)
     thumbnail = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
     return torch.frombuffer(bytearray.fromhex(content_hash(np.asarray(image))) + thumbnail.tobytes(), dtype=torch.uint8)
 
@@ -78,7 +77,7 @@ def comparing(sources: Sequence[Source], looks: Sequence[Tensor] = ()) -> AreAli
 
     @functools.cache
     def thumbnail(row: int) -> Tensor:
-        found = looks[row] if looks else look(sources[row])
+        found = looks[row] if looks else look(load_image(sources[row], 128))
         return found[16:].view(SIDE, SIDE, 3)
 
     def are_alike(first: Tensor, second: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """The images that a run is given, and their hash."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -50,8 +49,7 @@ class Given:
         is_copy = np.array([content in seen for content in images.hashes])
         is_benchmark = settings.dataset != "folder" and not settings.split
         if settings.dataset == "folder" and settings.inductive and len(pool.hashes) <= COMPARED:
-            others = [path for part in training for path in part.paths]
-            is_copy |= system.on_first(lambda: _are_copies(test.paths, others, Path(settings.cache_dir)))
+            is_copy |= system.on_first(lambda: _are_copies(test.paths, [path for part in training for path in part.paths]))
         if not is_copy.any():
             return
 
@@ -89,9 +87,9 @@ class Given:
         return digest(images, list(map(content_hash, text_files)), split.paths, split.old_classes)
 
 
-def _are_copies(paths: Sequence[str], others: Sequence[str], cache_dir: Path) -> np.ndarray:
+def _are_copies(paths: Sequence[str], others: Sequence[str]) -> np.ndarray:
     """Which of these photos are among the others, though shrunk or compressed anew. One that cannot be read is not."""
-    hashes, looks, _ = photos.readable([*others, *paths], cache_dir)
+    hashes, looks, _ = photos.readable([*others, *paths])
     originals = copies.originals(torch.stack([looks[path] for path in hashes]), torch.zeros(len(hashes)))
     original_of = dict(zip(hashes, originals.tolist(), strict=True))
     taken = {original_of[path] for path in others if path in hashes}

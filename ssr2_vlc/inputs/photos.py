@@ -6,7 +6,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,10 +14,9 @@ from torch import Tensor
 
 from ssr2_vlc.data import IMAGE_SUFFIXES, DataError, Split, list_files, suffix
 from ssr2_vlc.inputs import copies
-from ssr2_vlc.inputs.images import DECODING, MAX_PIXELS, UNREAD_SUFFIXES, content_hash
+from ssr2_vlc.inputs.images import UNREAD_SUFFIXES, content_hash, load_image
 from ssr2_vlc.inputs.labels import JUNK, OUTLIERS, UNLABELLED, one_spelling, read_rows
 from ssr2_vlc.rta import clean
-from ssr2_vlc.store import Store
 from ssr2_vlc.system import in_threads, say
 
 MARKER = ".gcd-export"  # of an exported folder: it holds hashes of the predictions that the folder was laid out from
@@ -26,9 +25,15 @@ SETS = ("train", "training", "val", "valid", "validation", "dev", "test", "testi
 Skipped = list[tuple[str, str]]  # path and reason
 
 
-def readable(paths: Sequence[str], cache_dir: Path | None = None) -> tuple[dict[str, str], dict[str, Tensor], Skipped]:
+class Looks(Protocol):
+    """Where the looks of photos that decode are remembered, by their hashes."""
+
+    def read(self, name: str, out: Tensor) -> bool: ...
+    def write(self, name: str, tensor: Tensor) -> None: ...
+
+
+def readable(paths: Sequence[str], store: Looks | None = None) -> tuple[dict[str, str], dict[str, Tensor], Skipped]:
     """The hashes and the looks of the files that decode, and the others with their reasons."""
-    store = Store(cache_dir, "readable", MAX_PIXELS, DECODING, copies.LOOK_BYTES) if cache_dir else None
     hashes, looks = {}, {}
 
     def fault(path: str) -> str:
@@ -38,7 +43,7 @@ def readable(paths: Sequence[str], cache_dir: Path | None = None) -> tuple[dict[
             key = hashes[path] = content_hash(path)
             looks[path] = torch.empty(copies.LOOK_BYTES, dtype=torch.uint8)
             if not (store and store.read(key, looks[path])):
-                looks[path] = copies.look(path)
+                looks[path] = copies.look(load_image(path, 128))
                 if store:
                     store.write(key, looks[path])
         except OSError as error:
@@ -227,10 +232,10 @@ def _listed(labelled: Path, unlabelled: Path, export: str) -> tuple[list[tuple[s
 
 
 def collect(
-    labelled: Path, unlabelled: Path, cache_dir: Path | None = None, export: str = "", known: KnownPhotos | None = None
+    labelled: Path, unlabelled: Path, store: Looks | None = None, export: str = "", known: KnownPhotos | None = None
 ) -> Collection:
     written, inbox, skipped = _listed(labelled, unlabelled, export)
-    hashes, looks, bad = readable(list(dict.fromkeys([*sorted(path for path, _ in written), *inbox])), cache_dir)
+    hashes, looks, bad = readable(list(dict.fromkeys([*sorted(path for path, _ in written), *inbox])), store)
 
     known = known or KnownPhotos()
     hashes = known.recognise(hashes, looks)

@@ -16,10 +16,11 @@ from torch import Tensor
 from ssr2_vlc import files, system
 from ssr2_vlc.data import DataError
 from ssr2_vlc.discovery.fitting import Answers
+from ssr2_vlc.features.cache import Store
 from ssr2_vlc.inputs import copies, datasets, photos
 from ssr2_vlc.inputs.datasets import Sets
 from ssr2_vlc.inputs.given import Given
-from ssr2_vlc.inputs.images import Images, content_hash
+from ssr2_vlc.inputs.images import DECODING, MAX_PIXELS, Images, content_hash
 from ssr2_vlc.inputs.labels import JUNK
 from ssr2_vlc.parsing import BASELINES, ROOT, SAVED_BY_REPORT
 from ssr2_vlc.review import exporting
@@ -60,7 +61,8 @@ def _next_command(settings: Common) -> str:
 def _collect(settings: Common) -> photos.Collection:
     known = known_photos(Path(settings.previous)) if settings.previous else None
     folders = Path(settings.labelled), Path(settings.unlabelled)
-    return system.on_first(lambda: photos.collect(*folders, Path(settings.cache_dir), settings.export, known))
+    store = Store(Path(settings.cache_dir), "readable", MAX_PIXELS, DECODING, copies.LOOK_BYTES)
+    return system.on_first(lambda: photos.collect(*folders, store, settings.export, known))
 
 
 def _has_saved_labels(settings: Common) -> bool:

@@ -11,7 +11,7 @@ from filelock import FileLock
 from helpers import DYING, Finished, at_once, both_scripts, command, paint_classes, parsed, refusal, snapshot, succeed
 
 from ssr2_vlc import files, losses, storage
-from ssr2_vlc.store import Store
+from ssr2_vlc.features import cache
 
 
 @pytest.mark.parametrize(("script", "small"), [("ssr2", True), ("vlc", False)])
@@ -112,7 +112,7 @@ def test_damaged_cache_entries_are_rebuilt(cold, tmp_path):
 def test_a_cache_that_would_not_fit_is_noticed_first(cold, tmp_path, monkeypatch, capsys):
     whole = cold.loop("ssr2", "--seed", 0, small=True)
     assert "caching 96 views" in capsys.readouterr().err
-    monkeypatch.setattr(Store, "free_bytes", lambda self: 0)
+    monkeypatch.setattr(cache.Store, "free_bytes", lambda self: 0)
     assert cold.loop("ssr2", "--cache-dir", tmp_path / "tight", small=True).same_weights(whole)
     assert "computed afresh" in capsys.readouterr().err and not list((tmp_path / "tight").glob("tokens-*"))
 

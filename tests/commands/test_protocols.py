@@ -13,7 +13,7 @@ from scipy.optimize import linear_sum_assignment
 
 from ssr2_vlc import data
 from ssr2_vlc.data import DataError
-from ssr2_vlc.inputs import copies, splits
+from ssr2_vlc.inputs import splits
 
 
 def write_split(file, rows, header=("path", "class", "labelled", "set", "group")):
@@ -171,18 +171,14 @@ def test_a_split_is_read_as_a_table_of_labels_is(heading, colours, tmp_path, cap
     assert capsys.readouterr().err.count("the column `notes` is not read") == 1
 
 
-def test_copies_of_training_images_are_not_scored(train, colours, tmp_path, capsys, monkeypatch):
+def test_copies_of_training_images_are_not_scored(train, colours, tmp_path, capsys):
     root = shutil.copytree(colours, tmp_path / "data")
     photo = Image.fromarray(np.random.default_rng(0).integers(0, 255, (6, 6, 3), np.uint8)).resize((200, 200))
     photo.save(root / "train/class1/large.png")
     photo.resize((120, 120)).save(root / "test/class1/small.jpg", quality=90)
     shutil.copy(root / "train/class0/0.png", root / "test/class0/copy.png")
     flags = "vlc", "--method", "kmeans", "--inductive", "--data-root", root
-    finished = train(*flags)
-    assert len(finished.predictions) == 24 and "2 of the 26 test images are copies" in capsys.readouterr().err
-    monkeypatch.delattr(copies, "load_image")  # the photos are not decoded a second time
-    train(*flags, out=finished.folder)
-    assert "2 of the 26 test images are copies" in capsys.readouterr().err
+    assert len(train(*flags).predictions) == 24 and "2 of the 26 test images are copies" in capsys.readouterr().err
     shutil.rmtree(root / "test")
     shutil.copytree(root / "train", root / "test")
     assert "49 of the 49 test images are copies" in refusal(train, *flags)
