@@ -16,7 +16,7 @@ from ssr2_vlc.discovery import fitting
 from ssr2_vlc.features.joined import JoinedEncoders
 from ssr2_vlc.features.towers import Features
 from ssr2_vlc.inputs.copies import comparing, look
-from ssr2_vlc.inputs.images import Images, content_hash, load_image
+from ssr2_vlc.inputs.images import Images, content_hash
 from ssr2_vlc.run.sorting import Settings
 from ssr2_vlc.settings import CACHE_DIR
 from ssr2_vlc.system import in_threads
@@ -117,7 +117,7 @@ def add_dataset_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def looks_of(sources: Sequence[data.Source]) -> list[Tensor]:
-    return in_threads(lambda source: look(load_image(source, 128)), sources, "looking at photos")
+    return in_threads(look, sources, "looking at photos")
 
 
 class Datasets:

@@ -24,8 +24,9 @@ SHIFTS = 6  # times the usual difference, that one place may have
 UNEXPLAINED = 18  # and this much more, of 255
 
 
-def look(image: Image.Image) -> Tensor:
+def look(source: Source) -> Tensor:
     """LOOK_BYTES bytes: a hash of the pixels, and then a thumbnail."""
+    image = load_image(source, 128)
     thumbnail = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
     return torch.frombuffer(bytearray.fromhex(content_hash(np.asarray(image))) + thumbnail.tobytes(), dtype=torch.uint8)
 
@@ -77,7 +78,7 @@ def comparing(sources: Sequence[Source], looks: Sequence[Tensor] = ()) -> AreAli
 
     @functools.cache
     def thumbnail(row: int) -> Tensor:
-        found = looks[row] if looks else look(load_image(sources[row], 128))
+        found = looks[row] if looks else look(sources[row])
         return found[16:].view(SIDE, SIDE, 3)
 
     def are_alike(first: Tensor, second: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ssr2_vlc.data import IMAGE_SUFFIXES, DataError, Split, list_files, suffix
 from ssr2_vlc.inputs import copies
-from ssr2_vlc.inputs.images import UNREAD_SUFFIXES, content_hash, load_image
+from ssr2_vlc.inputs.images import UNREAD_SUFFIXES, content_hash
 from ssr2_vlc.inputs.labels import JUNK, OUTLIERS, UNLABELLED, one_spelling, read_rows
 from ssr2_vlc.rta import clean
 from ssr2_vlc.system import in_threads, say
@@ -43,7 +43,7 @@ def readable(paths: Sequence[str], store: Looks | None = None) -> tuple[dict[str
             key = hashes[path] = content_hash(path)
             looks[path] = torch.empty(copies.LOOK_BYTES, dtype=torch.uint8)
             if not (store and store.read(key, looks[path])):
-                looks[path] = copies.look(load_image(path, 128))
+                looks[path] = copies.look(path)
                 if store:
                     store.write(key, looks[path])
         except OSError as error:
