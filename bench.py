@@ -6,7 +6,8 @@
     python bench.py --discovery              # discover.py's clustering of 10,000 and 100,000 rows
 
 Each case runs in a process of its own, on the same random CLIP ViT-B/16, images and prompts. Ours take a stream of different
-batches, and include reading the cache or decoding the images; the plain ones are handed their pixels.
+batches, and include reading the cache or making the views; the plain ones are handed their pixels. ssr2_host is no step: it
+counts the core-seconds that a fresh step's batch costs a GPU's workers, on any device.
 """
 
 import argparse
@@ -22,13 +23,14 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import clip
 import numpy as np
+import psutil
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -37,16 +39,18 @@ from torch import Tensor, nn
 import train_ssr2
 import train_vlc
 from scripts import plain, scale
-from ssr2_vlc import data, files, rta, system, training
-from ssr2_vlc.encoders.tower import Block, Tower
-from ssr2_vlc.features.text import Prompts, TextTrunk
+from ssr2_vlc import files, rta, system, training
+from ssr2_vlc.encoders.tower import Block, Framing, Tower
+from ssr2_vlc.features.loader import Input, Loader
+from ssr2_vlc.features.pixels import Pixels
+from ssr2_vlc.features.text import Planner, Prompts, TextTrunk
 from ssr2_vlc.features.towers import Features
-from ssr2_vlc.inputs.images import Images, content_hash, load_image, view_rng
-from ssr2_vlc.training import Draw
+from ssr2_vlc.inputs.images import Images, content_hash
 
 K, WORDS, REPEATS = 102, 50_000, 12
+STREAM = 60  # steps that a GPU takes in a row, and batches that the host's share is measured on
 SHAPES = {"ViT-B/16": (512, 224, 12, 768, 16, 77, 49408, 512, 8, 12), "tiny": (32, 32, 2, 64, 16, 77, 49408, 64, 1, 2)}
-CASES = ("ssr2_plain", "ssr2_cached", "ssr2_fresh", "ssr2_joined", "vlc_plain", "vlc_cached", "vlc_exact")
+CASES = ("ssr2_plain", "ssr2_cached", "ssr2_fresh", "ssr2_joined", "ssr2_host", "vlc_plain", "vlc_cached", "vlc_exact")
 POOL = 3  # batches' worth of images, which share one batch's files
 
 
@@ -100,21 +104,24 @@ def prepare(setup: Setup, cases: Iterable[str]) -> None:
     for i, colours in enumerate(np.random.default_rng(0).integers(0, 256, (setup.batch_size, 24, 32, 3), dtype=np.uint8)):
         Image.fromarray(colours).resize((500, 375)).save(setup.folder / f"{i}.jpg")
     for case in cases:  # the cache is filled here, so that the trunk's memory does not count in a cached case's peak
-        if not case.endswith(("plain", "fresh")):
+        if not case.endswith(("plain", "fresh", "host")):
             features = features_for(setup, case)
             features.image_tokens(image_tower(features, case), pool_of(setup, copies=1), kept=1)
 
 
-def draws_of(setup: Setup, repeats: int = 1, fresh: bool = False) -> list[Draw]:
+def batch_rows(setup: Setup, repeats: int = 1, fresh: bool = False) -> Iterator[np.ndarray]:
     """A fixed batch, on which our step is compared with the plain one, and then random batches of the pool."""
-    images, rng = torch.arange(setup.batch_size).repeat(repeats), np.random.default_rng(0)
-    views = torch.arange(2).repeat_interleave(len(images))
-    draws = [Draw(torch.stack([images.repeat(2), views], 1), views + 1, images % 3 == 0)]
-    for _ in range(REPEATS - 1):
-        images = torch.from_numpy(rng.permutation(POOL * setup.batch_size)[: len(images)])
+    images, rng = np.tile(np.arange(setup.batch_size), repeats), np.random.default_rng(0)
+    views = np.arange(2).repeat(len(images))
+    yield np.stack([np.tile(images, 2), views, views + 1], 1)
+    while True:
+        images = rng.permutation(POOL * setup.batch_size)[: len(images)]
         views, typos = (training.draw_views(rng, len(images), 0 if fresh else kept) for kept in (1, 2))
-        draws.append(Draw(torch.stack([images.repeat(2), views], 1), typos, draws[0].swap))
-    return draws
+        yield np.stack([np.tile(images, 2), views, typos], 1)
+
+
+def swaps(setup: Setup) -> Tensor:
+    return torch.arange(setup.batch_size).repeat(2) % 3 == 0
 
 
 def prompt_rows(n: int) -> list[list[str]]:
@@ -162,17 +169,14 @@ def plain_step(setup: Setup, case: str) -> Step:
         for matrix in (b.attn.in_proj_weight, b.attn.out_proj.weight, b.mlp.c_fc.weight, b.mlp.c_proj.weight)
     ]
     compared += projections + [layer.in_proj_weight if vlc else layer.parametrizations.weight.original1 for layer in layers]
-    draw, size = draws_of(setup, 2 if vlc else 1)[0], model.visual.input_resolution
-    views = [
-        data.view(load_image(images.sources[i], 2 * size), size, view_rng(images.hashes[i], n)) for i, n in draw.rows.tolist()
-    ]
-    pixels, labels = torch.from_numpy(np.stack(views)).to(device), images.labels[draw.rows[:, 0]].to(device)
+    batch = next(batch_rows(setup, 2 if vlc else 1))
+    pixels = Pixels(images, model.visual.input_resolution, Framing())(batch).to(device)
+    labels = images.labels[batch[:, 0]].to(device)
     optimizer = torch.optim.SGD([*trained, *layers.parameters()], 1e-3, momentum=0.9 * vlc)
     if vlc:
-        return Step(lambda: plain.vlc_loss(model, layers, pixels, keys, labels, draw.swap.to(device)), optimizer, compared)
-    rows, pseudo_labels = prompt_rows(setup.batch_size), pseudo_labels_for(images.labels)[draw.rows[:, 0]].to(device)
-    typos = zip(draw.rows[:, 0].tolist(), draw.typos.tolist(), strict=True)
-    texts = [[rta.seeded_typo(text, number) for text in rows[i]] for i, number in typos]
+        return Step(lambda: plain.vlc_loss(model, layers, pixels, keys, labels, swaps(setup).to(device)), optimizer, compared)
+    rows, pseudo_labels = prompt_rows(setup.batch_size), pseudo_labels_for(images.labels)[batch[:, 0]].to(device)
+    texts = [[rta.seeded_typo(text, number) for text in rows[i]] for i, _, number in batch.tolist()]
     return Step(lambda: plain.ssr2_loss(model, layers, pixels, texts, labels, pseudo_labels), optimizer, compared)
 
 
@@ -180,32 +184,66 @@ def _matrices(block: Block) -> list[Tensor]:
     return [layer.weight for layer in (block.q, block.k, block.v, block.out, block.fc1, block.fc2)]
 
 
-def ssr2_step(setup: Setup, case: str) -> Step:
-    """Of an epoch in which every term is on."""
-    features, pool, fresh = features_for(setup, case), pool_of(setup), case == "ssr2_fresh"
-    features.keep = not fresh
-    settings = cast(train_ssr2.Settings, features.settings)
-    image, text = image_tower(features, case), features.tower("text", trains_projection=True)
-    images = features.image_tokens(image, pool, kept=0 if fresh else 1)
-    images.stored = -1 if fresh else 1
+def ssr2_inputs(setup: Setup, case: str, features: Features, image: Tower, text: Tower) -> list[Input]:
+    is_fresh = case in ("ssr2_fresh", "ssr2_host")
+    features.keep = not is_fresh
+    images = features.image_tokens(image, pool_of(setup), kept=0 if is_fresh else 1)
+    features.prepare_for_training(images)
+    if not is_fresh:
+        features.hold_on_gpu(images)
     rows = prompt_rows(len(images))
     if case == "ssr2_joined":
         rows = [[rta.joined_sentence(row[0], row[1:4], row[5:7])] for row in rows]
     texts = [prompt for row in rows for prompt in row]
     table = torch.arange(len(texts)).view(len(rows), -1)
-    prompts = Prompts(TextTrunk(text, features.precision), texts, table, 4, kept=0 if fresh else 2)
+    trunk = TextTrunk(text, features.precision)
+    if case == "ssr2_host":
+        trunk.planner.widths = Planner(text, on_cpu=False).widths
+    return [images.as_input(), Prompts(trunk, texts, table, 4, kept=0 if is_fresh else 2).as_input()]
+
+
+class TwoWorkers(Loader):
+    def worker_count(self) -> int:
+        return 2
+
+
+def measure_host(setup: Setup) -> dict[str, float]:
+    """Core-seconds a batch after the first epoch: of the workers, which crop and make the typos and ids, and of their parent."""
+    features = features_for(setup, "ssr2")
+    inputs = ssr2_inputs(setup, "ssr2_host", features, features.tower("image"), features.tower("text"))
+    batches = TwoWorkers(inputs, POOL * setup.batch_size, features.device).prepared(batch_rows(setup, fresh=True))
+
+    def used_after(count: int) -> np.ndarray:
+        for _ in range(count):
+            next(batches)
+        time.sleep(1)  # until the workers are as far ahead as they get
+        return np.array([sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children()), time.process_time()])
+
+    start = used_after(POOL)
+    return dict(zip(("workers_core_s", "trainer_core_s"), ((used_after(STREAM) - start) / STREAM).tolist(), strict=True))
+
+
+def ssr2_step(setup: Setup, case: str) -> Step:
+    """Of an epoch in which every term is on."""
+    features, pool = features_for(setup, case), pool_of(setup)
+    settings = cast(train_ssr2.Settings, features.settings)
+    image, text = image_tower(features, case), features.tower("text", trains_projection=True)
+    loader = Loader(ssr2_inputs(setup, case, features, image, text), len(pool.labels), features.device, 2 * setup.batch_size)
+    features.forget_pretrained()
 
     model = train_ssr2.Model(settings, image.tail, text.tail, K).to(features.device)
     heads = [classifier.weight for classifier in model.classifiers.values()]
     for head, layer in zip(heads, new_layers(case, image.tail.dim)[0], strict=True):
         head.data.copy_(layer.parametrizations.weight.original1)
-    batches = training.batches(draws_of(setup, fresh=fresh), pool.labels, images, prompts)
+    rows, ahead = itertools.tee(batch_rows(setup, fresh=case == "ssr2_fresh"))
+    batches = loader.stream(ahead)
 
     def loss() -> Tensor:
-        batch = next(batches)
-        pseudo_labels = dict.fromkeys(model.tails, pseudo_labels_for(pool.labels)[batch.images])
-        z, logits = model(batch, prompts, features.autocast)
-        terms = train_ssr2.loss_terms(settings, 29, z, logits, batch.labels, pseudo_labels)
+        images, inputs = next(rows)[:, 0], next(batches)
+        pseudo_labels = dict.fromkeys(model.tails, pseudo_labels_for(pool.labels)[images])
+        with features.autocast():
+            z, logits = model(*inputs)
+        terms = train_ssr2.loss_terms(settings, 29, z, logits, pool.labels[images], pseudo_labels)
         return torch.stack(list(terms.values())).sum()
 
     compared = [*_matrices(image.tail.block), *_matrices(text.tail.block), image.tail.projection, text.tail.projection, *heads]
@@ -224,17 +262,20 @@ def vlc_step(setup: Setup, case: str) -> Step:
         weights = [*theirs.in_proj_weight.chunk(3), theirs.out_proj.weight]
         for matrix, values in zip([*compared[-3:], ours.out.weight], weights, strict=True):
             matrix.data.copy_(values)
-    batches = training.batches(
-        draws_of(setup, 2), pool.labels, features.image_tokens(tower, pool, kept=1, all_tokens=case == "vlc_exact")
-    )
+    tokens = features.image_tokens(tower, pool, kept=1)
+    features.hold_on_gpu(tokens, all_tokens=case == "vlc_exact")
+    features.forget_pretrained()
+    rows, ahead = itertools.tee(batch_rows(setup, 2))
+    batches = Loader([tokens.as_input()], len(tokens), features.device, 4 * setup.batch_size).stream(ahead)
     searcher = copy.deepcopy(tower.tail).requires_grad_(False)
 
     def loss() -> Tensor:
-        batch = next(batches)
+        images = torch.from_numpy(next(rows)[:, 0])
+        batch = training.Batch(images, pool.labels[images], swaps(setup), *next(batches))
         with features.autocast():
-            h, v = model(batch.tokens)
+            v, h = model(batch.tokens)
             words = train_vlc.nearest_words(settings, searcher, batch, keys)
-        t = model.text(h.float(), keys[words])[0]
+        t = model.text(h, keys[words])[0]
         return torch.stack(list(train_vlc.loss_terms(settings, v, t, batch.labels).values())).sum()
 
     return Step(loss, torch.optim.SGD(training.parameter_groups(settings, model), momentum=settings.momentum), compared)
@@ -255,7 +296,10 @@ def clock(device: torch.device) -> float:
 
 
 def measure(setup: Setup, case: str) -> tuple[dict[str, float], np.ndarray]:
-    """Median seconds, and the first step's loss and gradient. A step of over ten seconds runs once; others are warmed up."""
+    """Median seconds, and the first step's loss and gradient. A step of over ten seconds runs once; others are warmed up.
+
+    On a GPU, our whole step is then timed as in training: many in a row, with no wait between them.
+    """
     if not case.endswith("plain"):
         system.reuse_freed_memory()
     step = (plain_step if case.endswith("plain") else vlc_step if case.startswith("vlc") else ssr2_step)(setup, case)
@@ -276,6 +320,13 @@ def measure(setup: Setup, case: str) -> tuple[dict[str, float], np.ndarray]:
             gradient = torch.cat([matrix.grad.flatten() for matrix in step.compared if matrix.grad is not None]).cpu()
     medians = (statistics.median(column) for column in zip(*(times[2:] or times), strict=True))
     figures = dict(zip(("forward_s", "backward_s", "step_s"), medians, strict=True))
+    if device.type != "cpu" and not case.endswith("plain"):
+        start = now()
+        for _ in range(STREAM):
+            step.optimizer.zero_grad()
+            step.loss().backward()
+            step.optimizer.step()
+        figures["step_s"] = (now() - start) / STREAM
     return figures | {"peak_mb": peak_megabytes(device), "loss": value}, gradient.numpy()
 
 
@@ -299,9 +350,12 @@ def at_sizes(sizes: list[tuple[int, int]], work: Callable[..., dict[str, float]]
 def compare(setup: Setup, cases: Iterable[str]) -> dict[str, Any]:
     steps, gradients, ratios = {}, {}, {}
     for case in cases:
-        steps[case], gradients[case] = apart(measure, setup, case)
+        if case == "ssr2_host":
+            steps[case] = apart(measure_host, setup)
+        else:
+            steps[case], gradients[case] = apart(measure, setup, case)
         figures, reference = steps[case], case.split("_")[0] + "_plain"
-        if reference in steps and case not in (reference, "ssr2_joined"):
+        if reference in steps and case not in (reference, "ssr2_joined", "ssr2_host"):
             ratios[case] = steps[reference]["step_s"] / figures["step_s"]
             figures["memory_share"] = figures["peak_mb"] / steps[reference]["peak_mb"]
             figures["loss_difference"] = abs(figures["loss"] - steps[reference]["loss"])

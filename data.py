@@ -510,6 +510,16 @@ def draw_augmentation(
     return Augmentation((x, y, x + width, y + height), flip, changes)
 
 
+def shrink(image: Image.Image, size: int, squash: bool = False, resample: int = Image.Resampling.BICUBIC) -> Image.Image:
+    """The image that augmented views are cropped from: its short side, or with `squash` both sides, is 256/224 of `size`.
+
+    A strip of more than 16 to 1 is squeezed to that shape.
+    """
+    side = round(size * 256 / 224)
+    width, height = (side if squash else min(16 * side, round(side * length / min(image.size))) for length in image.size)
+    return image if image.size == (width, height) else image.resize((width, height), resample)
+
+
 def view(
     image: Image.Image,
     size: int,
@@ -519,9 +529,17 @@ def view(
     crop: float = 1.0,
     resample: int = Image.Resampling.BICUBIC,
 ) -> np.ndarray:
-    """8-bit pixels (size, size, 3) of what `draw_augmentation` draws."""
+    """8-bit pixels (size, size, 3) of what `draw_augmentation` draws: the plain view, or with `rng` an augmented one."""
+    if rng:
+        image = shrink(image, size, squash, resample)
     drawn = draw_augmentation(image.size, rng, jitter, squash, crop)
-    image = image.resize((size, size), resample, box=drawn.box)
+    if rng:  # at whole pixels, which as a rule leaves nothing to resample
+        image = image.crop(drawn.box)
+    else:
+        image = image.resize((size, size), resample, box=drawn.box)
+    if image.size != (size, size):
+        image = image.resize((size, size), resample)
+
     if drawn.flip:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     for kind, factor in drawn.colour_changes:
@@ -530,10 +548,32 @@ def view(
     return np.asarray(image)
 
 
+class BalancedBatches:
+    """A `batch_sampler`. Each loop over it draws a new epoch, with replacement, by the images' `probabilities` (N,)."""
+
+    def __init__(self, probabilities: np.ndarray, batch_size: int, rng: np.random.Generator) -> None:
+        self.probabilities = probabilities
+        self.batch_size = batch_size
+        self.rng = rng
+        self._epoch: Iterator[torch.Tensor] | None = None  # the one that `next` steps through
+
+    def __len__(self) -> int:
+        return max(1, len(self.probabilities) // self.batch_size)
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        n = len(self.probabilities)
+        draws = torch.from_numpy(self.rng.choice(n, n, p=self.probabilities))
+        yield from draws.split(self.batch_size)[: len(self)]
+
+    def __next__(self) -> torch.Tensor:
+        self._epoch = self._epoch or iter(self)
+        return next(self._epoch)
+
+
 def balanced_batches(
     labelled: np.ndarray | torch.Tensor, batch_size: int, rng: np.random.Generator, unlabelled_weight: float = 1.0
-) -> Iterator[torch.Tensor]:
-    """One epoch of pool indices, drawn with replacement so that labelled and unlabelled images are equally likely.
+) -> BalancedBatches:
+    """Batches of pool indices, in which labelled and unlabelled images are equally likely.
 
     labelled: (N,) booleans, or labels with -1 for none. The last partial batch is dropped; a pool smaller than a batch gives
     one batch of its own size. `unlabelled_weight` multiplies the odds of drawing an unlabelled image.
@@ -544,8 +584,7 @@ def balanced_batches(
     if known.dtype != bool:
         known = known >= 0
     weights = 1 / np.where(known, known.sum(), (~known).sum() / unlabelled_weight)
-    draws = torch.from_numpy(rng.choice(len(known), len(known), p=weights / weights.sum()))
-    return iter(draws.split(batch_size)[: max(1, len(known) // batch_size)])
+    return BalancedBatches(weights / weights.sum(), batch_size, rng)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -30,7 +30,7 @@ from sklearn import metrics
 
 _HERE = Path(__file__).parent  # a checkout, or the installed package
 PUBLISHED = _HERE / ("" if (_HERE / "__init__.py").exists() else "ssr2_vlc") / "published.csv"
-FORMAT = 3  # the newest results.json that this file reads
+FORMAT = 4  # the newest results.json that this file reads
 HIGHER_IS_BETTER = ("all", "old", "new", "nmi", "ari", "rho", "variance_ratio", "silhouette")
 OF_THE_SPLIT = ("known_classes", "old_classes", "labelled_share", "split_seed", "split", "inductive")  # flags
 KNOWN_WEIGHTS = {  # the models that the papers use, by the fingerprints of their last blocks

@@ -204,25 +204,42 @@ def classifier_loss(
     return supervised_weight * label_loss(logits, labels) + (1 - supervised_weight) * (distillation + entropy_weight * imbalance)
 
 
-@torch.no_grad()
+class MostConfident:
+    """`select_confident` for logits that arrive in consecutive blocks of rows, so that the whole matrix need never exist."""
+
+    def __init__(self, per_class: int, temperature: float = 0.01) -> None:
+        self.per_class = per_class
+        self.temperature = temperature
+        self.n = 0
+        self.scores = torch.empty(0)  # (K, per_class): each class's best so far, and their rows
+        self.rows = torch.empty(0, dtype=torch.long)
+
+    @torch.no_grad()
+    def add(self, logits: Tensor) -> None:
+        _check(logits=(logits, "N K"))
+        p = (_precise(logits) / self.temperature).softmax(1).T  # (K, rows)
+        index = torch.arange(self.n, self.n + len(logits), device=p.device).expand_as(p)
+        if self.n:
+            p, index = torch.cat([self.scores, p], 1), torch.cat([self.rows, index], 1)
+        self.scores, best = p.topk(min(self.per_class, p.shape[1]), sorted=False)
+        self.rows = index.gather(1, best)
+        self.n += len(logits)
+
+    def labels(self) -> Tensor:
+        named = self.rows.cpu()  # MPS cannot reduce integers before macOS 15
+        classes = torch.arange(len(named))[:, None].expand_as(named)
+        return torch.full((self.n,), -1).scatter_reduce(0, named.flatten(), classes.flatten(), "amax").to(self.rows.device)
+
+
 def select_confident(logits: Tensor | Iterable[Tensor], per_class: int, temperature: float = 0.01) -> Tensor:
     """Co-teaching labels (N,): each class names the `per_class` rows with its highest softmax(logits/τ), the rest get -1.
 
-    A row named by several classes goes to the highest class index. logits: (N, K), or its consecutive blocks of rows, so
-    that the whole matrix need never exist.
+    A row named by several classes goes to the highest class index. logits: (N, K), or its consecutive blocks of rows.
     """
-    scores, rows, n = torch.empty(0), torch.empty(0, dtype=torch.long), 0
+    chosen = MostConfident(per_class, temperature)
     for block in [logits] if isinstance(logits, Tensor) else logits:
-        _check(logits=(block, "N K"))
-        p = (_precise(block) / temperature).softmax(1).T  # (K, rows)
-        index = torch.arange(n, n + len(block), device=p.device).expand_as(p)
-        if n:
-            p, index = torch.cat([scores, p], 1), torch.cat([rows, index], 1)
-        scores, best = p.topk(min(per_class, p.shape[1]), sorted=False)
-        rows, n = index.gather(1, best), n + len(block)
-    named = rows.cpu()  # MPS cannot reduce integers before macOS 15
-    classes = torch.arange(len(named))[:, None].expand_as(named)
-    return torch.full((n,), -1).scatter_reduce(0, named.flatten(), classes.flatten(), "amax").to(rows.device)
+        chosen.add(block)
+    return chosen.labels()
 
 
 # Contrastive losses

@@ -82,24 +82,24 @@ class Classifier(nn.Module):
             yield self(block.to(self.weight.device))
 
 
+def confidence(logits: Mapping[str, Tensor], classes: Tensor, trust: Mapping[str, float] | None = None) -> Tensor:
+    """Σₘ trustₘ·softmax(logitsₘ/0.04) at each row's class (n,). By default the modalities, each (n, K), count alike."""
+    trust = trust or dict.fromkeys(logits, 1 / len(logits))
+    weighted = [trust[modality] * (x / 0.04).softmax(1) for modality, x in logits.items()]
+    return torch.stack(weighted).sum(0).gather(1, classes[:, None])[:, 0]
+
+
 def vote(
     classifiers: Mapping[str, Classifier], z: Mapping[str, Tensor], trust: Mapping[str, float], temperature: float = 1.0
 ) -> tuple[Tensor, Tensor]:
-    """SSR²-GCD's prediction: each row's class (N,), by Σₘ trustₘ·softmax(logitsₘ/τ) over the modalities, and its confidence.
-
-    The paper has τ = 1, which leaves the vote too flat for a confidence, so that is always read at τ = 0.04.
-    """
+    """Each row's class (N,), by Σₘ trustₘ·softmax(logitsₘ/τ) over the modalities, and its `confidence`. z: unit rows (N, d)."""
     _check(**{modality: (x, f"N d_{modality}") for modality, x in z.items()})
-
-    def tally(logits: tuple[Tensor, ...], temperature: float) -> Tensor:
-        weighted = [trust[modality] * (x / temperature).softmax(1) for modality, x in zip(z, logits, strict=True)]
-        return torch.stack(weighted).sum(0)
-
     classes, confidences = [], []
-    for logits in zip(*(classifiers[modality].in_blocks(z[modality]) for modality in z), strict=True):
-        winners = tally(logits, temperature).argmax(1)
-        classes.append(winners)
-        confidences.append(tally(logits, 0.04).gather(1, winners[:, None])[:, 0])
+    for blocks in zip(*(classifiers[modality].in_blocks(z[modality]) for modality in z), strict=True):
+        logits = dict(zip(z, blocks, strict=True))
+        weighted = [trust[modality] * (x / temperature).softmax(1) for modality, x in logits.items()]
+        classes.append(torch.stack(weighted).sum(0).argmax(1))
+        confidences.append(confidence(logits, classes[-1], trust))
     return torch.cat(classes).cpu(), torch.cat(confidences).cpu()
 
 

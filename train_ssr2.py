@@ -8,7 +8,7 @@
 Defaults in [brackets] are the paper preset's; the method, dataset, preset and recipe change some (docs/training.md).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,12 +21,11 @@ from torch import Tensor, nn
 from ssr2_vlc import adaptive, losses, settings, system, training
 from ssr2_vlc.encoders.tower import Tail
 from ssr2_vlc.features.retrieval import Prompting, RetrievedText
-from ssr2_vlc.features.text import Prompts
+from ssr2_vlc.features.text import PromptTokens
 from ssr2_vlc.features.views import Modal, Views
 from ssr2_vlc.models import Classifier
 from ssr2_vlc.parsing import parse
-from ssr2_vlc.run import experiment, handover
-from ssr2_vlc.run.endings import Voting
+from ssr2_vlc.run import endings, experiment, handover
 from ssr2_vlc.run.experiment import Run
 from ssr2_vlc.settings import flag
 
@@ -145,13 +144,17 @@ class Model(nn.Module):
         for modality, tail in self.tails.items():
             self.classifiers[modality] = Classifier(tail.dim, k, train_gain=s.method != "textgcd")
 
-    def forward(self, batch: training.Batch, prompts: Prompts, autocast: Callable[[], torch.autocast]) -> tuple[Modal, Modal]:
-        """The batch's unit embeddings z (2B, d) and logits (2B, K), from the frozen trunks' tokens."""
-        assert batch.prompts
-        with autocast():
-            h = {"image": self.tails["image"](batch.tokens), "text": prompts.aggregate(batch.prompts.through(self.tails["text"]))}
-        z = {modality: F.normalize(training.gather(x.float(), len(batch.images)), dim=1) for modality, x in h.items()}
-        return z, {modality: self.classifiers[modality](x) for modality, x in z.items()}
+    def forward(self, tokens: Tensor, prompts: PromptTokens) -> tuple[Modal, Modal]:
+        """The frozen trunks' output -> each modality's unit embeddings z (n, d) and logits (n, K). It is trained and scored."""
+        h = {"image": self.tails["image"](tokens), "text": prompts.through(self.tails["text"])}
+        with torch.autocast(tokens.device.type, enabled=False):  # low temperatures would magnify 16-bit rounding
+            z = {modality: F.normalize(x.float(), dim=1) for modality, x in h.items()}
+            return z, {modality: self.classifiers[modality](x) for modality, x in z.items()}
+
+
+def vote(logits: Modal) -> Tensor:
+    """The prediction (n,): the modalities have equal votes."""
+    return (logits["image"].softmax(1) + logits["text"].softmax(1)).argmax(1)
 
 
 def retrieved_views(run: Run[Settings]) -> tuple[Views, Tail, Tail]:
@@ -205,28 +208,23 @@ def teachers(epoch: int) -> dict[str, str]:
     return {"image": "text", "text": "image"}
 
 
-class CoTeaching(Voting):
-    """The paper's recipe: the modalities give each other pseudo-labels, and in the end have equal votes."""
+def co_teach(outputs: Iterable[tuple[Modal, Modal]], labels: Tensor, k: int, epoch: int) -> Modal:
+    """Pseudo-labels (N,) for each student: its teacher's ⌊0.6·N_unlabelled/K⌋ most confident unlabelled images of each class.
 
-    def __init__(self, run: Run[Settings], model: Model, views: Views) -> None:
-        super().__init__(run, model, views)
-        if run.settings.start == "clusters":  # our departure: from random rows, some new classes get joined for good
-            z, fit = self.first_clustering()
-            for modality, classifier in model.classifiers.items():
-                classifier.start_at(z[modality], fit.answers.clusters, kept=run.inherited.get(modality, ()))
-
-    def pseudo_labels(self, epoch: int) -> Modal:
-        """For each student modality (N,): its teacher's ⌊0.6·N_unlabelled/K⌋ most confident unlabelled images of each class."""
-        if not teachers(epoch):
-            return {}
-        z, labels = self.views.embed_pool(self.model.tails), self.run.pool.labels
-        unlabelled = labels < 0
-        per_class = int(0.6 * int(unlabelled.sum()) / self.k)
-        pseudo_labels = {}
+    outputs: the model's for the pool, in consecutive blocks. labels: (N,). Both have -1 for none.
+    """
+    if not teachers(epoch):
+        return {}
+    unlabelled = labels < 0
+    per_class = int(0.6 * int(unlabelled.sum()) / k)
+    chosen = {student: losses.MostConfident(per_class) for student in teachers(epoch)}
+    start = 0
+    for _, logits in outputs:
+        end = start + len(logits["image"])
         for student, teacher in teachers(epoch).items():
-            chosen = losses.select_confident(self.model.classifiers[teacher].in_blocks(z[teacher][unlabelled]), per_class)
-            pseudo_labels[student] = torch.full_like(labels, -1).masked_scatter(unlabelled, chosen.cpu())
-        return pseudo_labels
+            chosen[student].add(logits[teacher][unlabelled[start:end]])
+        start = end
+    return {student: torch.full_like(labels, -1).masked_scatter(unlabelled, x.labels()) for student, x in chosen.items()}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -236,18 +234,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         if run.finished:
             return
         views, image_tail, text_tail = retrieved_views(run)
-        model = run.initialise(Model(run.settings, image_tail, text_tail, run.number_of_classes()))
-        teacher = (adaptive.Teacher if run.settings.recipe == "adaptive" else CoTeaching)(run, model, views)
+        k = run.number_of_classes()
+        model = run.initialise(Model(run.settings, image_tail, text_tail, k))
+        teacher = adaptive.Teacher(run, model, views) if run.settings.recipe == "adaptive" else None
         s = run.settings  # which the adaptive recipe has changed
+        if s.start == "clusters" and not teacher:  # our departure: from random rows, some new classes get joined for good
+            adaptive.start_from_clusters(run, model, views)
         optimizer = torch.optim.SGD(training.parameter_groups(s, model), momentum=s.momentum)
 
         for epoch in range(run.resume(model, optimizer), s.epochs):
-            teacher.record_curves(epoch)
+            endings.record_curves(run, epoch, views, model, predict=teacher.predict if teacher else vote)
             training.set_rates(optimizer, s, epoch)
-            pool_pseudo_labels = teacher.pseudo_labels(epoch)
+            taught = teacher.pseudo_labels() if teacher else co_teach(views.images.pool.outputs(model), run.pool.labels, k, epoch)
             for batch in run.batches(epoch):
-                z, logits = model(batch, views.prompts.pool, run.features.autocast)
-                pseudo_labels = {modality: x[batch.images] for modality, x in pool_pseudo_labels.items()}
+                with run.features.autocast():
+                    z, logits = training.gather(model(batch.tokens, batch.prompts), len(batch.images))
+                pseudo_labels = {modality: x[batch.images] for modality, x in taught.items()}
                 terms = loss_terms(s, epoch, z, logits, batch.labels, pseudo_labels, views.tower.logit_scale)
                 optimizer.zero_grad()
                 torch.stack(list(terms.values())).sum().backward()
@@ -256,7 +258,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run.log(terms)
             run.checkpoint(epoch + 1)
 
-        run.finish(teacher.outcome())
+        run.finish(teacher.outcome() if teacher else endings.by_classifier(run, views, model, vote))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Labels are -1 where unlabelled.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,14 +13,16 @@ from torch import Tensor
 
 from ssr2_vlc import system
 from ssr2_vlc.cluster import BLOCK, SAMPLE, TEMPERATURE, class_means, sample, smooth
+from ssr2_vlc.discovery.fitting import Answers, Fit
 from ssr2_vlc.discovery.fusion import Fusion
 from ssr2_vlc.discovery.left_out import left_out_distances, within_classes
 from ssr2_vlc.discovery.space import labelled_rows
-from ssr2_vlc.features.views import Modal, Views
-from ssr2_vlc.run.clustering import ingredients
-from ssr2_vlc.run.endings import Voting
+from ssr2_vlc.features.views import Modal, Views, by_modality, embeddings
+from ssr2_vlc.inputs.datasets import Sets
+from ssr2_vlc.run import clustering, endings
 from ssr2_vlc.run.experiment import Run
 from ssr2_vlc.run.outcome import Outcome
+from ssr2_vlc.run.predictor import Predictor
 from ssr2_vlc.storage import prefixed
 
 # Whitening, and trust
@@ -93,29 +96,49 @@ def soft_kmeans(z: Tensor, labels: Tensor, clusters: Tensor, k: int, balance: bo
     return torch.where(labels >= 0, labels, nearest_centre)
 
 
-class Teacher(Voting):
+def _cluster(run: Run[Any], z: Sets[Modal], fusion: Fusion, numbered_as: Tensor | None) -> tuple[Fit, Answers]:
+    """discover.py's clustering of the pool's modalities side by side, and its answers for the scored images.
+
+    numbered_as: the pool's clusters (N,) whose numbers the new classes take, if there are any.
+    """
+    fit = clustering.discover(run.settings, fusion(z.pool), run.pool, run.number_of_classes())
+    if numbered_as is not None:
+        fit = fit.numbered_as(numbered_as, run.pool.labels)
+    return fit, endings.of_the_scored(run, fit, fusion(z.scored))
+
+
+def start_from_clusters(run: Run[Any], model: Any, views: Views, fusion_of: Callable[[Modal], Fusion] = Fusion.of) -> Fit:
+    """Cluster the model's embeddings, and turn its `classifiers` to the clusters. Their score is the run's `start`."""
+    outputs = views.through(model, lambda output: (embeddings(output), by_modality(output[1])["image"].argmax(1)))
+    z = outputs.map(lambda output: output[0])
+    fit, answers = _cluster(run, z, fusion_of(z.pool), outputs.pool[1] if run.inherited else None)
+    run.untrained["start"] = answers.clusters
+    for modality, classifier in model.classifiers.items():
+        classifier.start_at(z.pool[modality], fit.answers.clusters, kept=run.inherited.get(modality, ()))
+    return fit
+
+
+class Teacher:
     """In place of co-teaching: the clustering that starts the classifiers is kept up to date, and teaches them.
 
     It changes the model's image projection and its classifiers, and the run's --entropy-weight and --encoder-lr.
     """
 
-    temperature = TEMPERATURE  # trust weighs only a vote that is sharp
-
     def __init__(self, run: Run[Any], model: Any, views: Views) -> None:
-        super().__init__(run, model, views)
+        self.run = run
+        self.model = model
+        self.views = views
         settings, tail = run.settings, model.tails["image"]
         self.summary = system.on_first(lambda: weigh(views.frozen.pool, run.pool.labels, settings.whiten != "off"))
         self.trust = self.summary["trust"]
         if settings.whiten != "off" and not run.inherited:
-            h = views.images.pool.embed(tail)
+            h = views.tokens.pool.loader().embed(tail)
             mean, matrix = system.on_first(lambda: whitening(h, run.pool.labels))
             tail.append(mean.to(tail.offset.device), matrix.to(tail.offset.device))
 
-        z, fit = self.first_clustering()
-        for modality, classifier in model.classifiers.items():
-            classifier.start_at(z[modality], fit.answers.clusters, kept=run.inherited.get(modality, ()))
+        fit = start_from_clusters(run, model, views, self._fusion)
         model.register_buffer("teacher", fit.answers.clusters.to(tail.offset.device, copy=True))  # so that checkpoints hold them
-        self.summary["ingredients"] = self.uses = ingredients(settings, fit)
+        self.summary["ingredients"] = self.uses = clustering.ingredients(settings, fit)
 
         # Whitening images that look alike magnifies the towers' steps, and so does a whitening that came with --init-from.
         slowing = _variance_share(views.frozen.pool["image"]) if tail.offset.any() else 1.0
@@ -124,34 +147,40 @@ class Teacher(Voting):
             {"entropy_weight": settings.entropy_weight * self.uses["balance"], "encoder_lr": settings.encoder_lr * slowing}
         )
 
-    def fusion(self, z: Modal) -> Fusion:
-        fusion = super().fusion(z)
+    def _fusion(self, z: Modal) -> Fusion:
+        fusion = Fusion.of(z, self.trust)
         if self.model.tails["image"].offset.any():  # the whitening has centred the images already
             fusion.means["image"].zero_()
         return fusion
 
-    def pseudo_labels(self, epoch: int) -> Modal:
+    def predict(self, logits: Tensor | Modal) -> Tensor:
+        """The classifiers' vote (n,), for the curves. Trust weighs only a vote that is sharp."""
+        votes = [self.trust[modality] * (x / TEMPERATURE).softmax(1) for modality, x in by_modality(logits).items()]
+        return torch.stack(votes).sum(0).argmax(1)
+
+    def pseudo_labels(self) -> Modal:
         """The clusters (N,), brought up to date on both modalities' embeddings, for both of them."""
-        z = self.views.embed_pool(self.model.tails)
+        z, k = self.views.images.pool.embed(self.model, then=embeddings), self.run.number_of_classes()
 
         def update() -> Tensor:
-            rows = self.fusion(z)(z)
+            rows = self._fusion(z)(z)
             if self.uses["smooth"]:
-                rows = smooth(rows, self.k)
-            return soft_kmeans(rows, self.run.pool.labels, self.model.teacher.cpu(), self.k, self.uses["balance"])
+                rows = smooth(rows, k)
+            return soft_kmeans(rows, self.run.pool.labels, self.model.teacher.cpu(), k, self.uses["balance"])
 
         clusters = system.on_first(update)
         self.model.teacher.copy_(clusters)
         return dict.fromkeys(z, clusters)
 
     def outcome(self) -> Outcome:
-        """By a last clustering, in place of the vote."""
-        voted = super().outcome()
-        fusion, fit, answers = self.cluster(voted.embeddings, numbered_as=self.model.teacher.cpu())  # like the classifiers
-        assert voted.predictor
+        """By a last clustering, in place of the vote. Its classes are numbered like the classifiers'."""
+        voted = endings.by_classifier(self.run, self.views, self.model, self.predict)
+        fusion = self._fusion(voted.embeddings.pool)
+        fit, answers = _cluster(self.run, voted.embeddings, fusion, numbered_as=self.model.teacher.cpu())
+        tensors = fit.model.tensors() | prefixed("means", fusion.means)
         return voted._replace(
             answers=answers,
-            predictor=voted.predictor._replace(tensors=fit.model.tensors() | prefixed("means", fusion.means)),
+            predictor=Predictor(self.model.tails, None, self.model.classifiers, self.trust, TEMPERATURE, tensors),
             is_discovered=True,
             summary={**voted.summary, **self.summary, **fit.summary()},
         )

@@ -12,15 +12,13 @@ from typing import Any, NoReturn, TypeVar
 
 import platformdirs
 
-import ssr2_vlc
 from ssr2_vlc.eval import print_in_utf8
 from ssr2_vlc.settings import Common, option
+from ssr2_vlc.source import BASELINES, ROOT
 from ssr2_vlc.system import warn
 
 S = TypeVar("S", bound=Common)
 
-ROOT = Path(ssr2_vlc.__path__[-1]).resolve()  # the folder of the commands
-BASELINES = Path(__file__).resolve().with_name("baselines")
 SAVED_BY_REPORT = re.compile(r"labels-[0-9a-z]+\.csv")
 _NOT_INHERITED = ("previous", "num_classes", "init_from")
 

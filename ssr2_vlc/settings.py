@@ -33,6 +33,7 @@ LOCAL = ("device", "cache_dir", "out", "export", "export_as", "name", "tensorboa
 OF_A_STEP = "train_blocks batch_size views jitter lr encoder_lr cosine_encoder momentum weight_decay"
 _APART = ("method", "dataset", "seed", "data_root", "labelled", "unlabelled")  # never listed among a run's changes
 _PATHS = "data_root labelled unlabelled vocabulary cache_dir export out old_classes init_from previous split"
+K_RULES = ("silhouette", "accuracy")
 _PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 _FRAMINGS = ("own", "whole", "crop", "standard")
 _SWITCH = ("auto", "on", "off")
@@ -111,7 +112,7 @@ class Common:
     labelled_share: float = flag(0.5, "of the old classes' images", most=1)
     split_seed: int = flag(0, "of the draw of the labelled images", most=2**32 - 1)
     preprocessing: str = flag("own", "own: each model's framing; whole: all of the photo; crop: the middle 224 of 256", _FRAMINGS)
-    k_rule: str = flag("silhouette", "the cut that gives K; accuracy is VLC's rule", ("silhouette", "accuracy"))
+    k_rule: str = flag("silhouette", "the cut that gives K; accuracy is VLC's rule", K_RULES)
     init_from: str = flag("", "a finished run, whose trained layers this one starts from")
     name: str = flag("", "labels the run's row in tables, and stands for METHOD in its default folder")
     tensorboard: bool = flag(False, "write live curves to the run's folder; needs pip install tensorboard")

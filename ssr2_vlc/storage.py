@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from ssr2_vlc import files, upgrade
 from ssr2_vlc.system import UserError
 
-FORMAT = 3  # of config.json, results.json, embeddings.npz and the .safetensors files
+FORMAT = 4  # of config.json, results.json, embeddings.npz and the .safetensors files
 CHECKPOINT = "checkpoint.safetensors"
 RETRAIN = "restore it, or train again with another --out"
 
@@ -77,6 +78,8 @@ def flatten(tree: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(tree, Tensor):
         tensors[name] = tree
         return {"tensor": name}
+    if isinstance(tree, Counter):  # as MultiStepLR has
+        return {"counts": list(tree.items())}
     if isinstance(tree, Mapping):  # whose keys JSON would turn into text
         return {"items": [[key, flatten(value, f"{name}.{key}", tensors)] for key, value in tree.items()]}
     if isinstance(tree, list | tuple):
@@ -91,6 +94,8 @@ def unflatten(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
         return tree
     if "tensor" in tree:
         return tensors[tree["tensor"]]
+    if "counts" in tree:
+        return Counter(dict(tree["counts"]))
     return {key: unflatten(value, tensors) for key, value in tree["items"]}
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import math
+import multiprocessing
 import os
 import platform
 import shutil
@@ -10,13 +11,14 @@ import subprocess
 import sys
 import threading
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 from threadpoolctl import threadpool_limits
@@ -30,7 +32,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _ALONE = threading.Lock()  # held while the first process works alone, so that it then waits for no other
-AHEAD = 2  # batches that are prepared while a GPU works
+PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")  # how workers are started
 
 
 class UserError(ValueError):
@@ -77,7 +79,8 @@ def choose_device(name: str) -> torch.device:
         device = torch.device(name)
         if device.type == "cuda":
             device = torch.device("cuda", (device.index or 0) + int(os.environ.get("LOCAL_RANK", 0)))
-            make_current(device)
+            if device.index:
+                torch.cuda.set_device(device)
         return torch.ones(1, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = _first_line(error)
@@ -101,12 +104,6 @@ def why_no_gpu() -> str:
     return "no GPU was found"
 
 
-def make_current(device: torch.device) -> None:
-    """Each thread has its own current GPU, at first GPU 0, and opens a context there when it pins memory."""
-    if device.type == "cuda" and device.index:
-        torch.cuda.set_device(device)
-
-
 def cores() -> int:
     """Those that this job may use, which a scheduler or a container can limit."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
@@ -118,9 +115,29 @@ def cores() -> int:
     return max(1, min(limits))
 
 
+def _processes_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def workers() -> int:
-    """Threads for reading and decoding: this process's share of the cores, and at most 16."""
-    return max(1, min(16, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    """This process's share of the cores, and at most 16."""
+    return max(1, min(16, cores() // _processes_here()))
+
+
+def memory() -> int:
+    """This process's share of the bytes that the job may use."""
+    limits = [psutil.virtual_memory().total]
+    for name, count in [("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", cores())]:
+        if megabytes := int(os.environ.get(name) or 0):
+            limits.append(megabytes * count * 2**20)
+    with contextlib.suppress(OSError, ValueError):  # no such file, or "max" for no limit
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits) // _processes_here()
+
+
+def shared_memory() -> float:
+    """This process's share of the bytes through which workers can hand it tensors. A container may have only 64 MB."""
+    return shutil.disk_usage("/dev/shm").free // _processes_here() if os.path.isdir("/dev/shm") else math.inf
 
 
 def reuse_freed_memory() -> None:
@@ -132,32 +149,26 @@ def reuse_freed_memory() -> None:
             mallopt(trim_threshold, 2**30)
 
 
-def _in_a_thread(prepare: Callable[[T], R], items: Iterable[T], device: torch.device) -> Iterator[R]:
-    with ThreadPoolExecutor(1, initializer=make_current, initargs=(device,)) as thread:
-        waiting: deque[Future[R]] = deque()
-        for item in items:
-            waiting.append(thread.submit(prepare, item))
-            if len(waiting) > AHEAD:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
+def put(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """On the device. To a CUDA GPU they go through pinned memory, so that the host need not wait."""
+    x = torch.as_tensor(values)
+    if device.type != "cuda" or not x.is_cpu:
+        return x.to(device)
+    if not x.is_pinned():
+        x = torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x)
+    return x.to(device, non_blocking=True)
 
 
-def ahead(prepare: Callable[[T], R], items: Iterable[T], device: torch.device) -> Iterator[R]:
-    """`prepare` on each item, ahead of a GPU's need. On a CPU that would only take a core from the step."""
-    return map(prepare, items) if device.type == "cpu" else _in_a_thread(prepare, items, device)
-
-
-def staged(values: object, device: torch.device) -> Tensor:
-    """The values on the host, in pinned memory if they are bound for a CUDA GPU, from where they go without a wait."""
-    tensor = torch.as_tensor(values)
-    if device.type != "cuda":
-        return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
-
-
-def put(x: Tensor, device: torch.device) -> Tensor:
-    return x.to(device, non_blocking=device.type == "cuda")
+def map_tensors(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """`function` on each tensor of a model's output, which may be nested in tuples and dicts, and on its peers in `others`."""
+    if isinstance(first, Tensor):
+        return function(first, *others)
+    if isinstance(first, dict):
+        return {key: map_tensors(function, value, *(other[key] for other in others)) for key, value in first.items()}
+    if isinstance(first, tuple | list):
+        parts = [map_tensors(function, *peers) for peers in zip(first, *others, strict=True)]
+        return getattr(first, "_make", type(first))(parts)  # a named tuple keeps its names
+    return first
 
 
 # Several processes. In a single one, each of these functions does the obvious nothing.
@@ -208,15 +219,26 @@ def on_first(work: Callable[[], T]) -> T:
     return result[0]
 
 
+def from_all(part: T) -> list[T]:
+    """Every process's part."""
+    if size() == 1:
+        return [part]
+    parts: list[Any] = [None] * size()
+    dist.all_gather_object(parts, part)
+    return parts
+
+
 def in_shares(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
     """work(items), of which each process does a part."""
-    if size() == 1:
-        return work(items)
     each = -(-len(items) // size())
-    parts: list[Any] = [None] * size()
     own = items[rank() * each : (rank() + 1) * each]
-    dist.all_gather_object(parts, work(own) if own else [])
-    return [result for part in parts for result in part]
+    return [result for part in from_all(work(own) if own else []) for result in part]
+
+
+def share(rows: np.ndarray) -> np.ndarray:
+    """This process's part of a batch. The parts are of equal length: the last row is repeated to fill them."""
+    each = -(-len(rows) // size())
+    return rows[(each * rank() + np.arange(each)).clip(max=len(rows) - 1)]
 
 
 def wait() -> None:

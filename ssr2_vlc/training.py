@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from torch import Tensor, nn
 from ssr2_vlc import system
 from ssr2_vlc.data import balanced_batches
 from ssr2_vlc.features.cache import CachedImages
-from ssr2_vlc.features.text import Prompts, TextTokens
+from ssr2_vlc.features.loader import Loader
+from ssr2_vlc.features.views import Views, image_embedding
 from ssr2_vlc.settings import Common
-from ssr2_vlc.system import UserError, say
+from ssr2_vlc.system import T, UserError, say
 
 CHECK_EVERY = 50  # steps; looking at a loss waits for the GPU, so it is done seldom
 LONG = 3600  # seconds of training, from which cheaper flags are offered
@@ -30,8 +32,7 @@ _CURE = "lower --lr and --encoder-lr, or in fp16 give --precision fp32; and give
 class Draw(NamedTuple):
     """All that is random about a batch."""
 
-    rows: Tensor  # (2B, 2): the image's index and the view's number
-    typos: Tensor  # (2B,): the typo variant's number
+    rows: np.ndarray  # (2B, 3): the image's index, the view's number and the typo variant's number
     swap: Tensor  # (B,): whether an image's two views exchange their words
 
 
@@ -39,13 +40,14 @@ class Batch(NamedTuple):
     images: Tensor  # (2B,): indices into the pool
     labels: Tensor  # (2B,), -1 for none
     swap: Tensor  # (B,)
-    # The frozen encoders' output, for this process's share of the rows:
-    tokens: Tensor  # the image trunk's
-    prompts: TextTokens | None  # the text trunk's
-    queries: Tensor | None  # the retriever's, where it finds VLC's words
+    # On the device, for this process's share of the rows, and None where the method has not asked for it:
+    tokens: Any = None  # (n, T, d): the image trunk's output
+    pixels: Any = None  # (n, S, S, 3), 8-bit: its input
+    prompts: Any = None  # the text trunk's output, as `PromptTokens`
+    queries: Any = None  # (n, d): the retriever's output, where it finds VLC's words
 
 
-def draw_views(rng: np.random.Generator, n: int, kept: int, plain_first: bool = False) -> Tensor:
+def draw_views(rng: np.random.Generator, n: int, kept: int, plain_first: bool = False) -> np.ndarray:
     """Numbers (2n,) for two different views of n items.
 
     View 0 is the item itself, and 1 to `kept` are reused. With kept = 0 each view is new.
@@ -56,7 +58,7 @@ def draw_views(rng: np.random.Generator, n: int, kept: int, plain_first: bool = 
     else:
         first = rng.integers(0, 1 if plain_first else kept + 1, n)
         second = (first + rng.integers(1, kept + 1, n)) % (kept + 1)
-    return torch.from_numpy(np.concatenate([first, second]))
+    return np.concatenate([first, second])
 
 
 def draw_epoch(
@@ -72,40 +74,59 @@ def draw_epoch(
         views = draw_views(rng, len(images), settings.views, plain_first)
         typos = draw_views(rng, len(images), settings.typos)
         swap = torch.from_numpy(rng.random(len(images)) < 0.5)
-        draws.append(Draw(torch.stack([images.repeat(2), views], 1), typos, swap))
+        draws.append(Draw(np.stack([np.tile(images.numpy(), 2), views, typos], 1), swap))
     return draws
 
 
-def embed_augmented(settings: Common, images: CachedImages, model: Callable[[Tensor], Tensor], epoch: int, count: int) -> Tensor:
-    """Before an epoch: model(tokens) of one augmented view of every image (N, d), or if `count` is 2, of two (2N, d)."""
+def embed_augmented(settings: Common, images: Loader, model: Callable[..., Any], epoch: int, count: int) -> Tensor:
+    """Before an epoch: the model's embedding of one augmented view of every image (N, d), or if `count` is 2, of two (2N, d)."""
     rng = np.random.default_rng([settings.seed, epoch, 1])
-    views = draw_views(rng, len(images), settings.views, plain_first=count == 1).view(2, -1)
-    return torch.cat([images.embed(model, numbers) for numbers in views[-count:]])
+    views = torch.from_numpy(draw_views(rng, len(images), settings.views, plain_first=count == 1)).view(2, -1)
+    return torch.cat([images.embed(model, numbers, image_embedding) for numbers in views[-count:]])
 
 
-def batches(
-    draws: list[Draw], labels: Tensor, images: CachedImages, prompts: Prompts | None = None, queries: CachedImages | None = None
-) -> Iterator[Batch]:
-    rows = [_share(draw.rows) for draw in draws]
-    texts: Iterator[TextTokens | None] = itertools.repeat(None)
-    if prompts:
-        texts = prompts.trunk.stream(prompts.variants(_share(draw.rows[:, 0]), _share(draw.typos)) for draw in draws)
-    found = queries.stream(rows) if queries else itertools.repeat(None)
-    tokens = images.stream(rows)
-    for draw in system.progress(draws, "training"):  # zip would keep up to two earlier batches' tokens alive
-        yield Batch(draw.rows[:, 0], labels[draw.rows[:, 0]], draw.swap, next(tokens), next(texts), next(found))
+class Batches:
+    """A run's batches. The loader is given all the remaining epochs' at once, so that it is ahead at an epoch's start too."""
+
+    def __init__(self, settings: Common, views: Views, queries: CachedImages | None = None) -> None:
+        self.settings = settings
+        self.queries = queries
+        pool = views.images.pool
+        self.fields = ["pixels" if views.gives_pixels else "tokens"]  # of a `Batch`
+        inputs = list(pool.inputs)
+        if views.text:
+            self.fields.append("prompts")
+        if queries:
+            self.fields.append("queries")
+            inputs.append(queries.as_input())
+        self.loader = Loader(inputs, len(pool), pool.device, 2 * settings.batch_size // system.size())
+        self.steps = max(1, len(pool) // settings.batch_size)
+        self._expected: tuple[Any, ...] = ()  # the arguments with which the next epoch has been begun
+
+    def _begin(self, epoch: int, labels: Tensor, drawing: dict[str, Any]) -> None:
+        epochs = range(epoch, max(epoch + 1, self.settings.epochs))
+        self._draws, ahead = itertools.tee(draw for each in epochs for draw in draw_epoch(self.settings, labels, each, **drawing))
+        self._inputs = self.loader.stream(system.share(draw.rows) for draw in ahead)
+
+    def _next(self, labels: Tensor) -> Batch:
+        draw = next(self._draws)
+        images = torch.from_numpy(draw.rows[:, 0].copy())
+        return Batch(images, labels[images], draw.swap, **dict(zip(self.fields, next(self._inputs), strict=True)))
+
+    def epoch(self, epoch: int, labels: Tensor, **drawing: Any) -> Iterator[Batch]:
+        """drawing: the options of `draw_epoch`."""
+        arguments = (labels >= 0).numpy().tobytes(), drawing
+        if self._expected != (epoch, *arguments):
+            self._begin(epoch, labels.clone(), drawing)
+        self._expected = ()
+        for _ in system.progress(range(self.steps), "training"):
+            yield self._next(labels)
+        if epoch + 1 < self.settings.epochs:
+            self._expected = epoch + 1, *arguments
 
 
 # Several processes. Each draws the same batch and embeds its own share of the rows. The embeddings are gathered with their
 # gradients, because the rate and contrastive losses couple the whole batch.
-
-
-def _share(rows: Tensor) -> Tensor:
-    """Shares are of equal length: the last row is repeated to fill them, and `gather` drops the repeats."""
-    if not dist.is_initialized():
-        return rows
-    each = math.ceil(len(rows) / dist.get_world_size())
-    return rows[(each * dist.get_rank() + torch.arange(each)).clamp(max=len(rows) - 1)]
 
 
 class _Gather(torch.autograd.Function):
@@ -121,9 +142,11 @@ class _Gather(torch.autograd.Function):
         return grad.chunk(dist.get_world_size())[dist.get_rank()] * dist.get_world_size()
 
 
-def gather(part: Tensor, n: int) -> Tensor:
-    """All n rows, from every process's share."""
-    return _Gather.apply(part.contiguous())[:n] if dist.is_initialized() else part
+def gather(output: T, n: int) -> T:
+    """All n rows of each tensor in a model's output, from every process's share."""
+    if not dist.is_initialized():
+        return output
+    return system.map_tensors(lambda part: _Gather.apply(part.contiguous())[:n], output)
 
 
 def average_gradients(parameters: Iterable[Tensor]) -> None:
@@ -200,33 +223,37 @@ class LossLog:
         self.settings = settings
         self.board = board
         self.has_forecast = False
-        self.history: list[Tensor] = []  # each step's values in this epoch, still on the device
+        self.history: list[
+            tuple[list[str], Tensor]
+        ] = []  # each step's terms in this epoch, with their values still on the device
 
     def start(self, epoch: int, steps: int) -> None:
         self.epoch = epoch
         self.steps = steps
         self.times = [time.perf_counter()]  # of the start, and of each step's end
         self.history = []
-        self.checked = 0
+        self.checked: list[dict[str, float]] = []  # the first steps' terms, as numbers
 
     def add(self, terms: Mapping[str, Tensor]) -> None:
-        self.names = list(terms)
-        self.history.append(torch.stack([term.detach().float() for term in terms.values()]))
+        values = torch.stack([term.detach().float() for term in terms.values()])
+        self.history.append((list(terms), values))
         is_due = len(self.history) % CHECK_EVERY == 0 or len(self.history) == self.steps
         if is_due:
             self._check()
         self.times.append(time.perf_counter())
-        if not self.has_forecast and (is_due or self.history[-1].is_cpu):  # or else the GPU has not caught up
+        if not self.has_forecast and (is_due or values.is_cpu):  # or else the GPU has not caught up
             self._forecast()
 
     def _check(self) -> None:
-        for values in torch.stack(self.history[self.checked :]).tolist():
-            self.checked += 1
-            terms = dict(zip(self.names, values, strict=True))
+        waiting = self.history[len(self.checked) :]
+        values = iter(torch.cat([x for _, x in waiting]).tolist() if waiting else [])
+        for names, _ in waiting:
+            terms = dict(zip(names, values, strict=False))
+            self.checked.append(terms)
             for name, value in terms.items():
                 if not math.isfinite(value):
                     raise UserError(f"the loss term {name} is not finite in epoch {self.epoch + 1}: {_CURE}")
-            draw_curves(self.board, "loss", terms | {"total": sum(values)}, self.epoch * self.steps + self.checked)
+            draw_curves(self.board, "loss", terms | {"total": sum(terms.values())}, self.epoch * self.steps + len(self.checked))
 
     def _forecast(self) -> None:
         settings, done = self.settings, len(self.history)
@@ -241,13 +268,16 @@ class LossLog:
             if not settings.views:
                 typos = " --typos 4" if "typos" in settings.flags() else ""
                 ways.append(f"--views 4{typos}, which reuses augmentations")
-            if self.history[-1].is_cpu and settings.preset != "small":
+            if self.history[-1][1].is_cpu and settings.preset != "small":
                 ways.append("--preset clip" if settings.preset == "paper" else "--preset small")
             say(f"to make that shorter, give {', or '.join([*ways, 'fewer --epochs'])}")
 
     def means(self, model: nn.Module) -> dict[str, float]:
-        """Of each term and of their sum over the epoch, with its seconds."""
-        if not all(parameter.isfinite().all() for parameter in model.parameters()):
+        """Of each term over the steps that had it, and of the steps' sums, with the epoch's seconds."""
+        self._check()
+        if not torch.stack([parameter.isfinite().all() for parameter in model.parameters()]).all():
             raise UserError(f"the weights are not finite after epoch {self.epoch + 1}: {_CURE}")
-        means = dict(zip(self.names, torch.stack(self.history).mean(0).tolist(), strict=True))
-        return {"loss": sum(means.values()), **means, "seconds": time.perf_counter() - self.times[0]}
+        means = {"loss": statistics.fmean(sum(terms.values()) for terms in self.checked)}
+        for name in dict.fromkeys(name for terms in self.checked for name in terms):
+            means[name] = statistics.fmean(terms[name] for terms in self.checked if name in terms)
+        return means | {"seconds": time.perf_counter() - self.times[0]}

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ssr2_vlc import cluster, files
 from ssr2_vlc.data import Split
-from ssr2_vlc.inputs import tables
+from ssr2_vlc.inputs import datasets, tables
 from ssr2_vlc.inputs.given import Given
 from ssr2_vlc.inputs.labels import JUNK
 from ssr2_vlc.inputs.photos import Collection, place
@@ -29,6 +29,7 @@ from ssr2_vlc.system import warn
 _DEFINING = ("method", "preset", "recipe", "dataset", "data_root", "labelled", "unlabelled", "seed")
 _FIRST_BEST = "google/siglip2-base-patch16-224,facebook/dinov2-small@168"  # format 1's --encoders best
 _MODELS = ("image_encoder", "retriever", "encoders")
+_VALIDATED = ("gcd", "kmeans", "sskmeans", "ward")  # up to format 3, these read the test split
 
 
 def _as_timm_s(names: str) -> str:
@@ -88,6 +89,8 @@ def record(stored: dict[str, Any]) -> dict[str, Any]:
 
 def tensors(stored: dict[str, Tensor], facts: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A .safetensors file."""
+    if facts["format"] <= 3 and "model.classifiers.image.gain" in stored:
+        facts = facts | {"classes": len(stored["model.classifiers.image.gain"])}
     if facts["format"] > 2:
         return stored, facts
     if facts["format"] == 1 and "rows" in stored and not facts.get("neighbours_are_pool_rows"):
@@ -109,7 +112,7 @@ def tensors(stored: dict[str, Tensor], facts: dict[str, Any]) -> tuple[dict[str,
 def predictor(settings: Mapping[str, Any], stored: Mapping[str, Tensor], facts: Mapping[str, Any]) -> dict[str, Any]:
     """What a finished run predicts with, as run/predictor.py describes it."""
     if facts["format"] > 2:
-        return facts["predictor"]
+        return facts.get("predictor", {"faithful": False})
     if "encoders" in settings:
         return {"encoders": settings["encoders"]}
     described: dict[str, Any] = {"head": None, "classifiers": {}, "frozen_patches": False}
@@ -165,10 +168,21 @@ def _listed(settings: Common, collection: Collection | None) -> Split | None:
 
 
 def contents(settings: Common, given: Given, config: Mapping[str, Any]) -> dict[str, str]:
-    """For today's data, the one hash that formats 1 and 2 had of the images, their paths and the text."""
-    if "data" not in config["contents"]:
-        return {}
-    return {"data": given.digest(config["texts"], _listed(settings, given.collection))}
+    """Hashes of today's data as the stored run made them. Formats 1 and 2 had one, of the images, paths and text."""
+    found = {}
+    if config["format"] <= 3 and settings.method in _VALIDATED and settings.dataset:
+        given = Given(settings, datasets.load(settings), validates=True)
+        found["validation"] = given.contents()["validation"]
+    if "data" in config["contents"]:
+        found["data"] = given.digest(config["texts"], _listed(settings, given.collection))
+    return found
+
+
+def without_best_epoch(stored: dict[str, Tensor], facts: Mapping[str, Any], model: nn.Module) -> dict[str, Tensor]:
+    """Up to format 3, GCD and the k-means family kept a second model, as VLC does."""
+    if facts["format"] > 3 or hasattr(model, "best"):
+        return stored
+    return {name.replace("model.now.", "model."): x for name, x in stored.items() if not name.startswith("model.best.")}
 
 
 def _photos_by_row(split: Split, collection: Collection) -> list[str]:

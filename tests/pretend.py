@@ -5,12 +5,13 @@
     device.steps[0].waits
 
 The arithmetic is the CPU's. A storage that would be on the device carries a mark, so an op that mixes devices raises, and
-whatever would make the host wait is counted. Kernels, their speed and NCCL are not modelled.
+whatever would make the host wait is counted. Kernels, their speed, CUDA graphs and NCCL are not modelled.
 """
 
 import contextlib
 import inspect
 import traceback
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -162,6 +163,8 @@ class _Calls(TorchFunctionMode):
             answers = {f"is_{kind}": kind == device.kind for kind in ("cpu", "cuda", "mps")}
             answers |= {"device": torch.device(device.kind, 0)}
             return answers[func.__self__.__name__] if func.__self__.__name__ in answers else func(*args)
+        if name == "is_pinned":
+            return _marked(args[0], "pinned")
         if func is Tensor.to:
             return self._to(*args, **kwargs)
         if on_device and name == "cpu":
@@ -229,11 +232,17 @@ def pretend(kind: str = "cuda", free_bytes: float = 23e9, bf16: bool = True) -> 
         "torch.empty": empty_or_pinned,
         "torch.autocast": lambda _, *args, **kwargs: autocast("cpu", *args, **kwargs),
         "torch.is_autocast_enabled": lambda _="cpu": autocast_enabled("cpu"),
+        "torch.get_device_module": lambda _: mock.Mock(get_rng_state=lambda _: torch.zeros(1)),
+        "torch.accelerator.is_available": lambda: False,  # so that no thread pins a batch
+        "ssr2_vlc.encoders.tower.Graphs": lambda function: function,
+        "ssr2_vlc.system.workers": lambda: 2,
         "torch.cuda._lazy_init": lambda: None,
         "torch.cuda.is_bf16_supported": lambda including_emulation: bf16,
         "torch.cuda.mem_get_info": lambda _: (free_bytes, free_bytes),
     }
     with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*pin_memory")
         for target, replacement in (replaced | _spies(device)).items():
             stack.enter_context(mock.patch(target, replacement))
         stack.enter_context(_Calls(device))

@@ -89,3 +89,23 @@ def test_the_sampler_draws_labelled_and_unlabelled_alike():
     batches = torch.stack(list(data.balanced_batches(labelled, 128, rng)))
     assert batches.shape == (78, 128) and labelled[batches].float().mean() == pytest.approx(0.5, abs=0.02)
     assert [len(batch) for batch in data.balanced_batches(torch.arange(9) < 3, 128, rng)] == [9]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_sampler_serves_a_data_loader_for_several_epochs(workers):
+    sampler = data.balanced_batches(torch.arange(50) < 10, 16, np.random.default_rng(0))
+    loader = torch.utils.data.DataLoader(list(range(50)), batch_sampler=sampler, num_workers=workers)
+    epochs = [torch.stack(list(loader)).tolist() for _ in range(3)]
+    assert [len(epoch) for epoch in epochs] == [len(loader)] * 3 == [3] * 3 and epochs[0] != epochs[1] != epochs[2]
+
+
+@pytest.mark.parametrize("size", [(500, 375), (32, 32), (300, 700)])
+def test_an_augmented_view_is_a_crop_of_torchvision_s_resize(size):
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 20, 3), dtype=np.uint8)).resize(size)
+    resized = torchvision.transforms.Resize(256, torchvision.transforms.InterpolationMode.BICUBIC)(photo)
+    for seed in range(4):
+        drawn = data.draw_augmentation(resized.size, random.Random(seed), 0, False, 1)
+        expected = torchvision.transforms.functional.crop(resized, round(drawn.box[1]), round(drawn.box[0]), 224, 224)
+        expected = np.asarray(expected)[:, :: -1 if drawn.flip else 1]
+        for source in (photo, resized):
+            np.testing.assert_array_equal(data.view(source, 224, random.Random(seed)), expected)

@@ -12,7 +12,7 @@ from helpers import ROOT, Finished, copy_of_the_checkout, edit, read_csv, succee
 PIP = sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"
 
 
-HASH = "import train_{0}; from ssr2_vlc.run import source; print(source.code_hash(train_{0}.Settings.file))"
+HASH = "import train_{0}; from ssr2_vlc import source; print(source.code_hash(train_{0}.Settings.file))"
 COMMANDS = ["train-ssr2", "train-vlc", "gcd-discover", "gcd-predict", "gcd-eval"]
 # For each stand-alone file, an expression and its value, worked out by hand.
 ALONE = {

@@ -15,7 +15,7 @@ STAND_ALONE = ["losses", "rta", "models", "cluster", "data", "eval"]
 COMMANDS = ["train_ssr2", "train_vlc", "discover", "predict", "figures"]
 LAYERS = [  # the lowest first
     STAND_ALONE,
-    ["settings", "parsing", "system", "threads", "files", "encoders", "discovery"],
+    ["settings", "parsing", "system", "threads", "files", "store", "source", "removed", "encoders", "discovery"],
     ["training", "features", "inputs"],
     ["run", "review", "storage", "upgrade"],
     ["baselines", "adaptive"],

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from ssr2_vlc import cluster, settings
 from ssr2_vlc.encoders.tower import Tail
 from ssr2_vlc.parsing import parse
-from ssr2_vlc.run import experiment
-from ssr2_vlc.run.selection import Selection
+from ssr2_vlc.run import endings, experiment
+from ssr2_vlc.run.predictor import Predictor
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Model(nn.Module):
         super().__init__()
         self.tails = nn.ModuleDict({"image": tail})
 
-    def embed(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor) -> Tensor:
         return F.normalize(self.tails["image"](tokens), dim=1)
 
 
@@ -53,14 +53,15 @@ def clustering(s: Settings, labels: Tensor, v: Tensor, k: int) -> tuple[Tensor, 
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with experiment.start(parse(Settings, argv, __doc__), validates=True) as run:
+    with experiment.start(parse(Settings, argv, __doc__)) as run:
         if run.finished:
             return
         views = run.views(run.features.tower("image"))
         model = run.initialise(Model(views.tower.tail))
-        selection = Selection(run, model, views, lambda log, _: log[-1])  # for the estimate of K
-        selection.resume()
-        run.finish(selection.outcome(functools.partial(clustering, run.settings, run.pool.labels)))
+        run.resume(model)
+        v = views.through(model)
+        find = functools.partial(clustering, run.settings, run.pool.labels)
+        run.finish(endings.by_clustering(run, views, v, find, Predictor(model.tails), k_by_rule=run.k_by_rule(v.pool)))
 
 
 if __name__ == "__main__":

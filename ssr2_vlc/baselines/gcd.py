@@ -3,6 +3,7 @@
 python train_vlc.py --dataset cub --method gcd
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +16,12 @@ from torch import Tensor, nn
 
 from ssr2_vlc import cluster, losses, settings, system, training
 from ssr2_vlc.encoders.tower import Tail
+from ssr2_vlc.features.views import image_embedding
 from ssr2_vlc.models import ProjectionHead
 from ssr2_vlc.parsing import parse
-from ssr2_vlc.run import experiment
+from ssr2_vlc.run import endings, experiment
 from ssr2_vlc.run.experiment import Run
-from ssr2_vlc.run.selection import Record, Selection, most_accurate
+from ssr2_vlc.run.predictor import Predictor
 from ssr2_vlc.settings import flag
 
 WIDTH = 65_536  # of the head's last layer
@@ -54,9 +56,10 @@ class Model(nn.Module):
         self.tails = nn.ModuleDict({"image": tail})
         self.head = ProjectionHead(tail.dim, wide=WIDTH) if s.representation == "contrastive" else nn.Identity()
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        """What is clustered: the backbone's unit embedding (n, d), without the head."""
-        return F.normalize(self.tails["image"](tokens), dim=1)
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Trunk tokens -> unit rows: the backbone's (n, d), which are clustered, and the head's, for the loss."""
+        h = self.tails["image"](tokens).float()
+        return F.normalize(h, dim=1), F.normalize(self.head(h).float(), dim=1)
 
 
 def loss_terms(s: Settings, z: Tensor, labels: Tensor, clusters: Tensor) -> dict[str, Tensor]:
@@ -78,43 +81,35 @@ def pseudo_labels(run: Run[Settings], v: Tensor, labels: Tensor) -> Tensor:
     return system.on_first(find)
 
 
-def last_epoch(log: list[Record], holds_labels_out: bool) -> Record:
-    return log[-1]
-
-
-def best_epoch(log: list[Record], holds_labels_out: bool) -> Record:
-    return most_accurate(log)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    with experiment.start(parse(Settings, argv, __doc__), validates=True) as run:
+    with experiment.start(parse(Settings, argv, __doc__)) as run:
         if run.finished:
             return
-        s = run.settings
+        s, labels = run.settings, run.pool.labels
         views = run.views(run.features.tower("image"))
         model = run.initialise(Model(s, views.tower.tail))
         optimizer = torch.optim.SGD(training.parameter_groups(s, model), momentum=s.momentum, fused=True)
-        selection = Selection(run, model, views, best_epoch if s.recipe == "adaptive" else last_epoch)
 
-        for epoch in range(selection.resume(optimizer), s.epochs):
+        for epoch in range(run.resume(model, optimizer), s.epochs):
             training.set_rates(optimizer, s, epoch)
-            clusters = selection.labels
+            clusters = labels
             if s.representation == "ssr2":
-                clusters = pseudo_labels(run, views.images.pool.embed(model.embed), selection.labels)
-            for batch in run.batches(epoch, selection.labels):
+                clusters = pseudo_labels(run, views.images.pool.embed(model, then=image_embedding), labels)
+            for batch in run.batches(epoch):
                 with run.features.autocast():
-                    h = training.gather(views.tower.tail(batch.tokens).float(), len(batch.images))
-                    projected = model.head(h)
-                terms = loss_terms(s, F.normalize(projected.float(), dim=1), batch.labels, clusters[batch.images])
+                    _, z = training.gather(model(batch.tokens), len(batch.images))
+                terms = loss_terms(s, z, batch.labels, clusters[batch.images])
                 optimizer.zero_grad()
                 torch.stack(list(terms.values())).sum().backward()
                 training.average_gradients(model.parameters())
                 optimizer.step()
                 run.log(terms)
-            selection.validate(epoch + 1)  # for the estimate of K
+            endings.record_curves(run, epoch + 1, views, model)
             run.checkpoint(epoch + 1)
 
-        run.finish(selection.outcome(lambda v, k: cluster.kmeans(v, k, run.pool.labels, s.seed)))
+        v = views.through(model, image_embedding)
+        find = functools.partial(cluster.kmeans, labels=labels, seed=s.seed)
+        run.finish(endings.by_clustering(run, views, v, find, Predictor(model.tails), k_by_rule=run.k_by_rule(v.pool)))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ssr2_vlc import cluster, settings, system, training
 from ssr2_vlc.encoders.tower import Tail
+from ssr2_vlc.features.views import image_embedding
 from ssr2_vlc.models import Classifier, ProjectionHead, unit_gram
 from ssr2_vlc.parsing import parse
 from ssr2_vlc.run import endings, experiment
@@ -59,14 +60,10 @@ class Model(nn.Module):
         self.tails = nn.ModuleDict({"image": tail})
         self.head = nn.ModuleList([ProjectionHead(tail.dim), Classifier(256, WIDTH, train_gain=False)])
 
-    def forward(self, h: Tensor, levels: int) -> tuple[Tensor, Tensor]:
-        """The backbone's output (2B, d) -> the arguments of `distances`."""
-        mlp, last = self.head
-        return mlp(h).float(), grams(last.get_parameter("weight"), levels)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        """What is clustered: the backbone's unit embedding (n, d), without the head."""
-        return F.normalize(self.tails["image"](tokens), dim=1)
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Trunk tokens -> the unit embeddings (n, d) that are clustered, the same as they came, and the last layer's input."""
+        h = self.tails["image"](tokens).float()
+        return F.normalize(h, dim=1), h, self.head[0](h).float()
 
 
 # Pseudo-labels. Rows are x (N, d), and labels (N,) are -1 for none.
@@ -227,14 +224,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         for epoch in range(run.resume(model, optimizer), s.epochs):
             training.set_rates(optimizer, s, epoch)
-            v = training.embed_augmented(s, views.images.pool, model.embed, epoch, count=1)
+            v = training.embed_augmented(s, views.images.pool, model, epoch, count=1)
             generator = torch.Generator().manual_seed(s.seed * s.epochs + epoch)
             levels = system.on_first(functools.partial(hierarchy, s, v, labels, len(run.known_classes), k, generator))
             pseudo_labels, radius = torch.stack([level.clusters for level in levels]), radii(levels)
             for batch in run.batches(epoch, unlabelled_weight=float((labels < 0).float().mean())):
                 with run.features.autocast():
-                    h = training.gather(views.tower.tail(batch.tokens).float(), len(batch.images))
-                    u, gram = model(h, len(levels))
+                    _, h, u = training.gather(model(batch.tokens), len(batch.images))
+                    gram = grams(model.head[1].get_parameter("weight"), len(levels))
                 distance = distances(u, gram)
                 terms = loss_terms(s, h, distance, batch.labels, pseudo_labels[:, batch.images], radius[:, batch.images])
                 optimizer.zero_grad()
@@ -242,12 +239,13 @@ def main(argv: Sequence[str] | None = None) -> None:
                 training.average_gradients(model.parameters())
                 optimizer.step()
                 run.log(terms)
-            endings.record_curves(run, epoch + 1, views, model.embed, k)
+            endings.record_curves(run, epoch + 1, views, model, k)
             run.checkpoint(epoch + 1)
 
         find = functools.partial(final_clustering, s, labels)
         estimate = 0 if run.k else k  # the K that was trained with stands
-        run.finish(endings.by_clustering(run, views, views.through(model.embed), find, Predictor(model.tails), estimate))
+        v_of_sets = views.through(model, image_embedding)
+        run.finish(endings.by_clustering(run, views, v_of_sets, find, Predictor(model.tails), estimate))
 
 
 if __name__ == "__main__":

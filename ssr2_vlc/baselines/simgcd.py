@@ -17,8 +17,7 @@ from ssr2_vlc import adaptive, losses, settings, training
 from ssr2_vlc.encoders.tower import Tail
 from ssr2_vlc.models import Classifier, ProjectionHead
 from ssr2_vlc.parsing import parse
-from ssr2_vlc.run import experiment
-from ssr2_vlc.run.endings import Voting
+from ssr2_vlc.run import endings, experiment
 from ssr2_vlc.settings import flag
 
 WARM_UP = 11  # with SSR²'s loss: the epoch, counted from 0, from which unlabelled images are compressed
@@ -57,10 +56,17 @@ class Model(nn.Module):
         self.classifiers = nn.ModuleDict({"image": Classifier(tail.dim, k, train_gain=False)})
         self.head = ProjectionHead(tail.dim) if s.representation == "contrastive" else None
 
-    def forward(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        """The backbone's embeddings (2B, d) -> unit rows for the representation's loss, and the logits (2B, K)."""
-        z = F.normalize(h, dim=1)
-        return self.head(h) if self.head else z, self.classifiers["image"](z)
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Trunk tokens -> the unit embeddings z (n, d), the logits (n, K), and unit rows for the representation's loss."""
+        h = self.tails["image"](tokens).float()
+        with torch.autocast(h.device.type, enabled=False):  # low temperatures would magnify 16-bit rounding
+            z = F.normalize(h, dim=1)
+            logits = self.classifiers["image"](z)
+            return z, logits, self.head(h) if self.head else z
+
+
+def predict(logits: Tensor) -> Tensor:
+    return logits.argmax(1)
 
 
 def loss_terms(s: Settings, epoch: int, z: Tensor, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -84,20 +90,19 @@ def main(argv: Sequence[str] | None = None) -> None:
             return
         views = run.views(run.features.tower("image"))
         model = run.initialise(Model(run.settings, views.tower.tail, run.number_of_classes()))
-        teacher = (adaptive.Teacher if run.settings.recipe == "adaptive" else Voting)(run, model, views)
+        teacher = adaptive.Teacher(run, model, views) if run.settings.recipe == "adaptive" else None
         s = run.settings  # which the adaptive recipe has changed
         groups = training.parameter_groups(s, model, decays_vectors=False)
         optimizer = torch.optim.SGD(groups, momentum=s.momentum, fused=True)
 
         for epoch in range(run.resume(model, optimizer), s.epochs):
-            teacher.record_curves(epoch)
+            endings.record_curves(run, epoch, views, model, predict=predict)
             training.set_rates(optimizer, s, epoch)
-            pseudo_labels = teacher.pseudo_labels(epoch)  # only the adaptive recipe gives any
+            pseudo_labels = teacher.pseudo_labels() if teacher else {}
             for batch in run.batches(epoch):
                 with run.features.autocast():
-                    h = views.tower.tail(batch.tokens)
-                z, logits = model(training.gather(h.float(), len(batch.images)))
-                terms = loss_terms(s, epoch, z, logits, batch.labels)
+                    _, logits, projected = training.gather(model(batch.tokens), len(batch.images))
+                terms = loss_terms(s, epoch, projected, logits, batch.labels)
                 if pseudo_labels:
                     terms["image_coteaching"] = losses.label_loss(logits, pseudo_labels["image"][batch.images])
                 optimizer.zero_grad()
@@ -107,7 +112,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run.log(terms)
             run.checkpoint(epoch + 1)
 
-        run.finish(teacher.outcome())
+        run.finish(teacher.outcome() if teacher else endings.by_classifier(run, views, model, predict))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """The families that come through transformers. All that depends on its inner names is here."""
 
+import functools
 import html
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,20 +55,18 @@ def load_model(name: str, auto_class: str = "AutoModel") -> Any:
     return model.eval()
 
 
-def tokenizer(name: str, limit: int, padded: bool = False) -> Tokenize:
-    """With `padded`, SigLIP's way: in lower case, and filled up to `limit`."""
+def _tokenize(encode: Any, clean: Callable[[str], str], texts: list[str], **options: Any) -> list[list[int]]:
+    return encode(list(map(clean, texts)), truncation=True, **options)["input_ids"]
+
+
+def tokenizer(name: str, limit: int, clean: Callable[[str], str] = str, padded: bool = False) -> Tokenize:
+    """`clean` is applied to each text first. With `padded`, each is filled up to `limit`."""
     from transformers import AutoTokenizer
 
     encode = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if len(encode) <= len(encode.all_special_ids):
         raise ValueError("its tokenizer files are missing")
-
-    def tokenize(texts: list[str]) -> list[list[int]]:
-        if padded:
-            return encode([text.lower() for text in texts], truncation=True, max_length=limit, padding="max_length")["input_ids"]
-        return encode(texts, truncation=True, max_length=limit)["input_ids"]
-
-    return tokenize
+    return functools.partial(_tokenize, encode, clean, max_length=limit, padding="max_length" if padded else False)
 
 
 def preprocessing(
@@ -187,11 +186,7 @@ def clip(name: str, reading: Reading) -> dict[str, Tower]:
         logit_scale=model.logit_scale.exp().item(),
         **pixels.facts(vision.config.image_size),
     )
-    tokenize_as_given = tokenizer(name, text.config.max_position_embeddings)
-
-    def tokenize(texts: list[str]) -> list[list[int]]:
-        return tokenize_as_given([_cleaned(text) for text in texts])
-
+    tokenize = tokenizer(name, text.config.max_position_embeddings, _cleaned)
     projection = model.text_projection.weight.T
     text_tower = split([text.embeddings], blocks(text), text.final_layer_norm, projection, "last", tokenize=tokenize)
     return {"image": image_tower, "text": text_tower}
@@ -215,7 +210,7 @@ def siglip(name: str, reading: Reading) -> dict[str, Tower]:
         **pixels.facts(vision.config.image_size),
     )
 
-    tokenize = tokenizer(name, text.config.max_position_embeddings, padded=True)
+    tokenize = tokenizer(name, text.config.max_position_embeddings, str.lower, padded=True)
     text_tower = split(
         [text.embeddings], blocks(text), text.final_layer_norm, text.head.weight.T, "last", tokenize=tokenize, padded=True
     )

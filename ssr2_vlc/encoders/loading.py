@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ssr2_vlc.encoders import hub, openai_clip, timm_models
 from ssr2_vlc.encoders.parts import Reading
 from ssr2_vlc.encoders.tower import Tower
@@ -90,7 +92,8 @@ def _offline_if_need_be(name: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _loading(name: str, flag: str, wanted: str = "a model that docs/backbones.md lists") -> Iterator[None]:
     try:
-        with _offline_if_need_be(name):
+        # Whether a library draws random weights first must not change what a seed gives.
+        with _offline_if_need_be(name), torch.random.fork_rng(devices=[]):
             yield
     except UserError:
         raise
@@ -123,10 +126,15 @@ def load_towers(name: str, flag: str = "the encoder", reading: Reading = USUAL) 
     return towers
 
 
+def pick(towers: dict[str, Tower], kind: str, asked: str) -> Tower:
+    """`asked` words the flag that named the model."""
+    if kind not in towers:
+        raise UserError(f"{asked} has no {kind} tower: give a CLIP, a SigLIP or a model of {kind}s")
+    return towers[kind]
+
+
 def load_tower(name: str, kind: str, flag: str = "the encoder", reading: Reading = USUAL) -> Tower:
-    if tower := load_towers(name, flag, reading).get(kind):
-        return tower
-    raise UserError(f"{flag} {name} has no {kind} tower: give a CLIP, a SigLIP or a model of {kind}s")
+    return pick(load_towers(name, flag, reading), kind, f"{flag} {name}")
 
 
 def is_clip(name: str, flag: str = "the encoder") -> bool:

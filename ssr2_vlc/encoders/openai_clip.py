@@ -64,38 +64,49 @@ def _split_text(model: Any, tokenize: Tokenize) -> Tower:
     return split(stem, _blocks(model.transformer), model.ln_final, model.text_projection, "last", tokenize=tokenize)
 
 
-def _unpadded(padded_ids: Callable[[list[str]], Tensor]) -> Tokenize:
+def _padded(padded_ids: Callable[[list[str]], Tensor], texts: list[str]) -> list[list[int]]:
+    return padded_ids(texts).tolist()
+
+
+def _unpadded(padded_ids: Callable[[list[str]], Tensor], texts: list[str]) -> list[list[int]]:
     """The end token has the highest id."""
-    return lambda texts: [row[: row.index(max(row)) + 1] for row in padded_ids(texts).tolist()]
+    return [row[: row.index(max(row)) + 1] for row in _padded(padded_ids, texts)]
 
 
-def _tokenizer(limit: int) -> Tokenize:
+@functools.cache
+def _clip() -> Any:
+    """The package, which takes seconds to import."""
+    warnings.filterwarnings("ignore", "pkg_resources is deprecated")
+    import clip
+
+    return clip
+
+
+@functools.lru_cache(2**17)
+def _word_ids(word: str) -> list[int]:
+    bpe = _clip().clip._tokenizer
+    return [bpe.encoder[part] for piece in bpe.pat.findall(word) for part in bpe.bpe(piece).split(" ")]
+
+
+def _tokenize(limit: int, texts: list[str]) -> list[list[int]]:
     """`clip.tokenize` without the padding, and many times faster on plain text, whose words need no repair and recur."""
-    from clip.clip import _tokenizer as bpe
-
+    bpe = _clip().clip._tokenizer
     start, end = bpe.encoder["<|startoftext|>"], bpe.encoder["<|endoftext|>"]
-
-    @functools.lru_cache(2**17)
-    def encode_word(word: str) -> list[int]:
-        return [bpe.encoder[part] for piece in bpe.pat.findall(word) for part in bpe.bpe(piece).split(" ")]
-
-    def encode(text: str) -> list[int]:
+    rows = []
+    for text in texts:
         if text.isascii() and text.isprintable() and "&" not in text:
-            ids = [token for word in text.lower().split() for token in encode_word(word)]
+            ids = [token for word in text.lower().split() for token in _word_ids(word)]
         else:
             ids = bpe.encode(text)
         row = [start, *ids[: limit - 2], end]
-        return row[: row.index(end) + 1]
-
-    return lambda texts: [encode(text) for text in texts]
+        rows.append(row[: row.index(end) + 1])
+    return rows
 
 
 def _is_official(file: str) -> bool:
-    from clip.clip import _MODELS
-
     with open(file, "rb") as stream:
         digest = hashlib.file_digest(stream, "sha256").hexdigest()
-    return any(digest in url for url in _MODELS.values())
+    return any(digest in url for url in _clip().clip._MODELS.values())
 
 
 def _read(name: str) -> tuple[dict[str, Tensor], bool]:
@@ -114,22 +125,28 @@ def _read(name: str) -> tuple[dict[str, Tensor], bool]:
     return state, "input_resolution" in state  # no other library writes this key
 
 
-def openai(name: str, reading: Reading) -> dict[str, Tower]:
-    warnings.filterwarnings("ignore", "pkg_resources is deprecated")
-    import clip
+def _build(state: dict[str, Tensor], rounded: bool) -> Any:
+    """The model, without ever drawing random weights. rounded: its matrices pass through 16 bits, as OpenAI stores them."""
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        model = _clip().model.build_model(dict(state))
+    if not rounded:
+        model.float()
+    model.load_state_dict({name: state[name].to(x.dtype, copy=True) for name, x in model.state_dict().items()}, assign=True)
+    return model.float()
 
+
+def openai(name: str, reading: Reading) -> dict[str, Tower]:
     state, is_openai = _read(name)
-    model = clip.model.build_model(dict(state)).float()
+    is_exact = reading.gelu == "exact" and not is_openai
+    model = _build(state, rounded=not is_exact)
     if not is_openai and reading.gelu == "auto":
         raise UserError(
             f"{name} does not say which GELU it was trained with: give --gelu quick for OpenAI's weights and their "
             "fine-tunings, or --gelu exact for open_clip's and LAION's"
         )
-    is_exact = reading.gelu == "exact" and not is_openai
     if is_exact:
-        model.load_state_dict(state)  # `build_model` has rounded the matrices to 16 bits, as OpenAI stores them
         for layer in model.modules():
-            if isinstance(layer, clip.model.ResidualAttentionBlock):
+            if isinstance(layer, _clip().model.ResidualAttentionBlock):
                 layer.mlp.gelu = nn.GELU()
 
     visual, colours = model.visual, Colours(*CLIP_COLOURS)
@@ -138,7 +155,7 @@ def openai(name: str, reading: Reading) -> dict[str, Tower]:
         image_tower = _split_image(visual, colours, **facts)
     else:  # a ResNet
         image_tower = frozen([colours, visual], **facts)
-    towers = {"image": image_tower, "text": _split_text(model, _tokenizer(model.context_length))}
+    towers = {"image": image_tower, "text": _split_text(model, functools.partial(_tokenize, model.context_length))}
     if is_exact:  # so that the fingerprints, and with them the cache, tell the two readings of one file apart
         for tower in towers.values():
             tower.trunk.register_buffer("exact_gelu", torch.ones(1))
@@ -176,7 +193,7 @@ def open_clip_format(name: str, reading: Reading) -> dict[str, Tower]:
     whole_image = frozen([colours, visual], **facts)
     whole_text = frozen(
         [Calling(model, lambda text_model, ids: text_model.encode_text(ids))],
-        tokenize=lambda texts: padded_ids(texts).tolist(),
+        tokenize=functools.partial(_padded, padded_ids),
         padded=True,
     )
     towers = {"image": whole_image, "text": whole_text}
@@ -184,5 +201,5 @@ def open_clip_format(name: str, reading: Reading) -> dict[str, Tower]:
     if _has_openai_s_layout(visual, "proj") and visual.attn_pool is None:
         towers["image"] = split_if_equal(whole_image, _split_image(visual, colours, **facts))
     if _has_openai_s_layout(text, "text_projection") and isinstance(padded_ids, open_clip.SimpleTokenizer):
-        towers["text"] = split_if_equal(whole_text, _split_text(text, _unpadded(padded_ids)))
+        towers["text"] = split_if_equal(whole_text, _split_text(text, functools.partial(_unpadded, padded_ids)))
     return towers

@@ -2,19 +2,33 @@
 
 import copy
 import hashlib
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 
+from ssr2_vlc.encoders.graphs import Graphs
+from ssr2_vlc.files import digest
 from ssr2_vlc.models import is_plain
 from ssr2_vlc.system import UserError
 
 Tokenize = Callable[[list[str]], list[list[int]]]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # of a trunk's matrices, by precision
+LEAST_COSINE = 0.9995  # to float32 on the samples, for a 16-bit residual stream: a dataset's worst image should stay above 0.999
+SAMPLE_TEXTS = [
+    "",
+    "A photo of a bird",
+    "tiger lily",
+    "2012 Audi S4 sedan",
+    "pug which has a short, wrinkled muzzle",
+    "a brwn fx",
+]
 
 
 class Framing(NamedTuple):
@@ -25,12 +39,16 @@ class Framing(NamedTuple):
     resample: int = 3  # Pillow's number for bicubic
 
 
+def hash_of(tensors: Iterable[Tensor]) -> str:
+    sha256 = hashlib.sha256()
+    for tensor in tensors:
+        sha256.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    return sha256.hexdigest()[:16]
+
+
 def fingerprint(module: nn.Module) -> str:
     """A hash of the weights, which differs between precisions too."""
-    digest = hashlib.sha256()
-    for tensor in module.state_dict().values():
-        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
+    return hash_of(module.state_dict().values())
 
 
 def quick_gelu(x: Tensor) -> Tensor:
@@ -69,6 +87,16 @@ class Block(nn.Module):
         self.gate = gate
         self.rotary = rotary
         self.kinds = {name: type(layer) for name, layer in self.named_children()}  # the libraries have subclasses of their own
+
+    @torch.no_grad()
+    def fold_quick_gelu(self) -> None:
+        """QuickGELU is SiLU(1.702·x)/1.702, and a frozen block's matrices can take both factors."""
+        if self.activation is not quick_gelu or self.gate:
+            return
+        for parameter in self.fc1.parameters():
+            parameter.data = 1.702 * parameter
+        self.fc2.weight.data = self.fc2.weight / 1.702
+        self.activation = nn.SiLU(inplace=True)
 
     def _add(self, x: Tensor, branch: Tensor, index: int) -> Tensor:
         return torch.addcmul(x, branch, self.scales[index]) if self.scales else x + branch
@@ -158,7 +186,7 @@ class PoolingHead(nn.Module):
 
 
 class Trunk(nn.Module):
-    """Everything below the tail: 8-bit pixels (n, S, S, 3) or token ids (n, T) -> tokens (n, T, d).
+    """Everything below the tail: pixels (n, S, S, 3) from 0 to 255, or token ids (n, T) -> tokens (n, T, d).
 
     `norm` is a frozen layer norm after the blocks, for a tail that is not a block.
     """
@@ -170,21 +198,42 @@ class Trunk(nn.Module):
         self.norm = norm
         self.causal = causal
         self.centre = norm is None
+        self.weights = ""  # the fingerprint by which stored runs know it, once it has its precision
+        self.residual_dtype = torch.float32
         self.requires_grad_(False)
 
     def use_dtype(self, dtype: torch.dtype) -> None:
-        """Only the matrices: the residual stream and the layer norms stay in float32."""
-        for layer in self.blocks.modules():
-            if isinstance(layer, nn.Linear):
-                layer.to(dtype)
+        """Only for the matrices. The fingerprint is of the pretrained weights in that precision, before anything is folded."""
+        linears = [layer for layer in self.blocks.modules() if isinstance(layer, nn.Linear)]
+        rounded = {id(parameter) for layer in linears for parameter in layer.parameters()}
+        tensors = self.state_dict(keep_vars=True).values()
+        self.weights = hash_of(x.detach().to(dtype if id(x) in rounded else x.dtype) for x in tensors)
+        for block in self.blocks:
+            cast(Block, block).fold_quick_gelu()
+        for layer in linears:
+            layer.to(dtype)
 
-    @torch.no_grad()
+    def use_residual_dtype(self, dtype: torch.dtype) -> None:
+        """For the residual stream, and with it the layer norms."""
+        self.residual_dtype = dtype
+        for block in cast(Iterable[Block], self.blocks):
+            block.scales.to(dtype)
+            for name in ("norm1", "norm2"):  # OpenAI's own subclass would compute in float32
+                norm = getattr(block, name)
+                plain = nn.LayerNorm(norm.normalized_shape, norm.eps, device="meta")
+                plain.weight, plain.bias = norm.weight, norm.bias
+                setattr(block, name, plain.to(dtype))
+
+    def has_hooks(self) -> bool:
+        return not all(is_plain(layer, type(layer)) for layer in self.modules())
+
     def forward(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
-        """mask: (n, T), false on padding at the end, which a causal tower never reads anyway."""
+        """mask: (n, T), false on padding at the end, which a causal tower never reads anyway. Gradients reach the inputs."""
         with torch.autocast(inputs.device.type, enabled=False):
-            x = self.stem(inputs).contiguous()
+            x = self.stem(inputs).to(self.residual_dtype).contiguous()
             for block in self.blocks:
                 x = block(x, None if self.causal else mask, self.causal)
+            x = x.float()
             if self.norm:
                 x = self.norm(x)
         # In a pre-norm tower only layer norms read the residual stream, so a token's mean never matters.
@@ -217,6 +266,10 @@ class Tail(nn.Module):
         self.projection = nn.Parameter(projection.detach().contiguous())
         self.width, self.dim = self.projection.shape
         self.register_buffer("offset", torch.zeros(self.dim))
+
+    def last_block_fingerprint(self) -> str:
+        """The same with any number of `lower` blocks."""
+        return hash_of(x for name, x in self.state_dict().items() if not name.startswith(("lower.", "before_head.")))
 
     def project(self, x: Tensor) -> Tensor:
         return self.norm(x) @ self.projection - self.offset
@@ -299,19 +352,32 @@ class Tower:
     tail: Tail
     size: int = 0  # an image tower's own input size
     patch: int = 0  # if not 0, any multiple of this is a valid size too
-    tokenize: Tokenize | None = None  # a text tower's: cut to fit, with the end token kept
+    tokenize: Tokenize | None = None  # a text tower's: cut to fit, with the end token kept. Workers get it by pickle
     logit_scale: float = 100.0
     framing: Framing = field(default_factory=Framing)  # how an image tower's photos are made square
     padded: bool = False  # whether a text tower needs every text at full length, which makes it slow
     notes: list[str] = field(default_factory=list)  # what its user should be told
     frozen_tail: Tail | None = None  # the tail as it was pretrained, whose output tokens are cached with the trunk's
 
-    def encode(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
-        """What is cached of images: the trunk's tokens (n, T, d), each followed by the frozen tail's output if there is one."""
-        tokens = self.trunk(pixels).to(dtype)
-        if not self.frozen_tail:
-            return tokens
-        return torch.cat([tokens, self.frozen_tail.all_tokens(tokens).to(dtype)], 2)
+    def frozen_trunk(self, dtype: torch.dtype) -> Callable[..., Tensor]:
+        """The function whose output is cached: inputs -> tokens (n, T, d), each followed by any frozen tail's output."""
+
+        @torch.no_grad()
+        def encode(*inputs: Tensor) -> Tensor:
+            tokens = self.trunk(*inputs).to(dtype)
+            if not self.frozen_tail:
+                return tokens
+            return torch.cat([tokens, self.frozen_tail.all_tokens(tokens).to(dtype)], 2)
+
+        # A model that stays whole runs its library's code, which may wait for the GPU.
+        can_replay = self.tail.projection.is_cuda and len(self.trunk.blocks) > 0 and not self.trunk.has_hooks()
+        return Graphs(encode) if can_replay else encode
+
+    def signature(self) -> str:
+        """Of all that the trunk's output depends on, as it is now. No two calls agree on a trunk that has hooks."""
+        hooks = uuid.uuid4() if self.trunk.has_hooks() else None
+        layers = [type(layer).__qualname__ for layer in self.trunk.modules()]
+        return digest(fingerprint(self.trunk), layers, hooks, self.tail.projection.device.type)
 
     def train_blocks(self, count: int, asked: str) -> None:
         """Move blocks from the trunk to the tail, until that has `count`. A pooling head counts as one."""
@@ -340,7 +406,31 @@ class Tower:
         return replace(self, size=size, framing=self.framing._replace(crop=1.0))  # the model's margin belongs to its own size
 
     def to(self, device: torch.device, precision: str = "fp32") -> "Tower":
-        self.trunk.use_dtype(DTYPES[precision])
+        """Ready for use, in place. On a GPU the residual stream gets 16 bits too, if the model can bear that."""
+        if self.trunk.weights:
+            return self
         self.trunk.to(device)
         self.tail.to(device)
+        tries_16_bits = device.type != "cpu" and precision != "fp32" and len(self.trunk.blocks) > 0
+        exact = self._embed_samples(self.trunk) if tries_16_bits else None
+        self.trunk.use_dtype(DTYPES[precision])
+        if exact is not None:
+            lean = copy.deepcopy(self.trunk)
+            lean.use_residual_dtype(DTYPES[precision])
+            if F.cosine_similarity(self._embed_samples(lean), exact).min() > LEAST_COSINE:
+                self.trunk = lean
         return self
+
+    @torch.no_grad()
+    def _embed_samples(self, trunk: Trunk) -> Tensor:
+        """The embeddings of a few texts, or of parts of scikit-learn's two sample photos."""
+        if self.tokenize:
+            batches = [torch.tensor([ids]) for ids in self.tokenize(SAMPLE_TEXTS)]
+        else:
+            from sklearn.datasets import load_sample_images
+
+            photos = map(Image.fromarray, load_sample_images().images)
+            boxes = [(left, top, left + 224, top + 224) for left in range(0, 417, 104) for top in (0, 100, 200)]
+            parts = [photo.resize((self.size, self.size), box=box) for photo in photos for box in boxes]
+            batches = [torch.from_numpy(np.array(parts))]
+        return torch.cat([self.tail(trunk(inputs.to(self.tail.projection.device))) for inputs in batches])

@@ -1,205 +1,101 @@
-"""Frozen encoders' outputs for images, cached by image content, weights and augmentation.
+"""A frozen encoder's output for the views of some images: from the GPU's memory, from the disk, or computed afresh.
 
-Each entry is one file, written atomically and ending in its checksum. So runs can share a cache without locks, and an entry
-that is cut short or damaged is computed again.
+An entry is named by the hash of its view's pixels, so no edit of an augmentation can find another view's entry. For the
+library's own views those hashes are remembered too, for as long as none of its code changes.
 """
 
-import functools
-import os
-import shutil
-import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import PIL
 import torch
 from torch import Tensor
 
-from ssr2_vlc import data, files, system
-from ssr2_vlc.encoders.tower import Framing
-from ssr2_vlc.features import gpu_images
-from ssr2_vlc.files import digest
-from ssr2_vlc.inputs.images import Images, load_image, view_rng
+from ssr2_vlc import source, system
+from ssr2_vlc.features.loader import FEW, Input, Loader
+from ssr2_vlc.features.pixels import Pixels
+from ssr2_vlc.inputs.images import content_hash
+from ssr2_vlc.store import Store
 from ssr2_vlc.system import progress, say
 
-FORMAT = 1  # part of every key, so a change to what is stored just starts new entries
-RESERVE = 2**30  # bytes that the cache leaves free on its disk
+NAME_BYTES = 32
 
 
-def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data
+class _Prepared(NamedTuple):
+    """The host's half of a batch. Each row is in one of three parts, and `order` restores the rows' own order from theirs."""
 
-
-class Store:
-    """Tensors of known shape under one key."""
-
-    def __init__(self, cache_dir: Path, kind: str, *key: object) -> None:
-        self.folder = cache_dir / f"{kind}-{digest(FORMAT, *key)[:16]}"
-        self.writable = True
-        self._checked: set[str] = set()
-
-    def path(self, name: str) -> str:
-        return f"{self.folder}/{name[:2]}/{name}"
-
-    def read(self, name: str, out: Tensor) -> bool:
-        """Fill `out`, or return False. The checksum is verified on an entry's first read."""
-        buffer = _bytes(out)
-        try:
-            with open(self.path(name), "rb", buffering=0) as file:
-                size, checksum = file.readinto(buffer), file.read(5)
-        except OSError:
-            return False
-        if (
-            size != len(buffer)
-            or len(checksum) != 4
-            or (name not in self._checked and checksum != zlib.crc32(buffer).to_bytes(4))
-        ):
-            return False
-        self._checked.add(name)
-        return True
-
-    def read_bytes(self, name: str) -> bytes | None:
-        """An entry whose length is not known beforehand."""
-        if not os.path.isfile(self.path(name)):
-            return None
-        out = torch.empty(max(0, os.path.getsize(self.path(name)) - 4), dtype=torch.uint8)
-        return out.numpy().tobytes() if len(out) and self.read(name, out) else None
-
-    def write(self, name: str, tensor: Tensor) -> None:
-        if self.writable:
-            buffer = _bytes(tensor.cpu().contiguous())
-            try:
-                files.write(Path(self.path(name)), buffer, zlib.crc32(buffer).to_bytes(4), durable=False)
-            except OSError as error:
-                self.writable = False
-                say(f"cannot write to the cache {self.folder} ({error.strerror}): going on without it; see --cache-dir")
-
-    def free_bytes(self) -> int:
-        return shutil.disk_usage(next(folder for folder in self.folder.absolute().parents if folder.exists())).free - RESERVE
+    resident: np.ndarray  # (2, n): the images and view numbers of those that are on the GPU
+    stored: Tensor | None
+    pixels: Tensor | None
+    order: np.ndarray
+    rows: np.ndarray  # the batch's, in the order of the parts
+    names: np.ndarray  # of their entries; empty for a view that is never reused
 
 
 @dataclass
-class _Prepared:
-    """The host's half of a batch. Each row is in one of four parts, and `order` restores the rows' own order from theirs."""
+class _Reader:
+    """The host's work."""
 
-    resident: Tensor | None = None  # (2, n): images and view numbers
-    from_disk: Tensor | None = None
-    pixels: Tensor | None = None  # views that were cut on the host
-    names: list[str | None] = field(default_factory=list)  # under which those are to be stored
-    canvas: gpu_images.Canvas | None = None  # views to be cut on the GPU
-    order: Tensor | None = None
+    pixels: Pixels
+    store: Store
+    example: Tensor  # one entry, on the CPU
+    names: np.ndarray  # (images, reused views): their entries' names, or empty where those are not known yet
+    resident: int = 0  # views of each image that are on the GPU
+
+    def __call__(self, rows: np.ndarray) -> _Prepared:
+        is_reused, is_resident = rows[:, 1] < self.names.shape[1], rows[:, 1] < self.resident
+        names = np.zeros(len(rows), dtype=f"U{NAME_BYTES}")
+        names[is_reused] = self.names[rows[is_reused, 0], rows[is_reused, 1]]
+        stored = self.example.new_empty(int((is_reused & ~is_resident).sum()), *self.example.shape)
+        found: list[int] = []
+
+        def read(position: int) -> bool:
+            is_found = bool(names[position]) and self.store.read(names[position], stored[len(found)])
+            if is_found:
+                found.append(position)
+            return is_found
+
+        lacking = [position for position in np.flatnonzero(~is_resident).tolist() if not read(position)]
+        pixels = self.pixels(rows[lacking]) if lacking else None
+        if pixels is not None and is_reused[lacking].any():  # their pixels may have an entry after all
+            for position, view in zip(lacking, pixels, strict=True):
+                names[position] = content_hash(view.numpy()) if is_reused[position] else ""
+            is_new = [not read(position) for position in lacking]
+            lacking = np.array(lacking)[is_new].tolist()
+            pixels = pixels if all(is_new) else pixels[torch.tensor(is_new)]
+
+        positions = [*np.flatnonzero(is_resident).tolist(), *found, *lacking]
+        parts = stored[: len(found)] if found else None, pixels if lacking else None
+        return _Prepared(rows[is_resident, :2].T, *parts, np.argsort(positions), rows[positions], names[positions])
 
 
 class CachedImages:
-    """A frozen encoder's output for any row (image, view number): from the GPU's memory, from the disk, or computed afresh.
+    """encode(pixels) of each image's plain view and of `kept` augmentations is stored. Other views are encoded at their use."""
 
-    View 0 is the image itself. Any other is an augmentation, which depends only on the image's content and that number.
-    """
-
-    def __init__(
-        self,
-        images: Images,
-        encode: Callable[[Tensor], Tensor],
-        store: Store,
-        size: int,
-        framing: Framing,
-        device: torch.device,
-        kept: int,
-        jitter: float,
-    ) -> None:
-        self.sources = images.sources
-        self.hashes = images.hashes
+    def __init__(self, pixels: Pixels, encode: Callable[[Tensor], Tensor], store: Store, device: torch.device, kept: int) -> None:
+        self.pixels = pixels
         self.encode = encode
         self.store = store
-        self.size = size
         self.device = device
         self.kept = kept
-        self.jitter = jitter
-        self.framing = framing
         self.stored = kept  # the highest view number that goes to disk
-        self.on_gpu = device.type != "cpu"
-        self.pins = device.type == "cuda"  # from pinned memory, a tensor goes to the GPU without a wait
-        self.chunk = 128 if self.on_gpu else 8  # few enough, on a CPU, to stay in its caches
-        self.example = encode(torch.zeros(1, size, size, 3, dtype=torch.uint8, device=device))[0]
+        self.chunk = 8 if device.type == "cpu" else 128  # few enough, on a CPU, to stay in its caches
+        self.example = encode(torch.zeros(1, pixels.size, pixels.size, 3, dtype=torch.uint8, device=device))[0]
         self.resident: Tensor | None = None  # (images, views, ...) on the GPU: all kept views, or the plain ones alone
+        self._reader = _Reader(pixels, store, self.example.cpu(), np.zeros((len(pixels), kept + 1), dtype=f"S{NAME_BYTES}"))
 
     def __len__(self) -> int:
-        return len(self.sources)
+        return len(self.pixels)
 
-    def _name(self, image: int, number: int) -> str:
-        name = f"{self.hashes[image]}-{self.size}-{number}"
-        if number:
-            name += f"-{self.jitter}"
-        if self.framing != Framing():
-            name += "-{:d}-{}-{}".format(*self.framing)
-        return name
+    def as_input(self) -> Input:
+        is_all_resident = self.kept and self._reader.resident > self.kept
+        row_bytes = 0 if is_all_resident else max(self.example.nbytes, 3 * self.pixels.size**2)
+        return Input(self._reader, self._complete, row_bytes, self._reader.resident)
 
-    def _read(self, rows: dict[int, list[int]], pool: ThreadPoolExecutor) -> tuple[Tensor, list[int]]:
-        """What the disk has of these rows, and their positions."""
-        out = torch.empty(len(rows), *self.example.shape, dtype=self.example.dtype, pin_memory=self.pins)
-        names = [self._name(*row) for row in rows.values()]
-        found = list((pool.map if self.on_gpu else map)(self.store.read, names, out))
-        if not all(found):
-            out = system.staged(out[torch.tensor(found)], self.device)
-        return out, [position for position, is_found in zip(rows, found, strict=True) if is_found]
-
-    def _cut_on_host(self, rows: dict[int, list[int]], pool: ThreadPoolExecutor) -> tuple[Tensor, list[int]]:
-        """The rows' pixels and their positions. Each image is decoded once."""
-        by_image = defaultdict(list)
-        for position, (image, _) in rows.items():
-            by_image[image].append(position)
-
-        def cut(image: int) -> list[np.ndarray]:
-            photo = load_image(self.sources[image], 2 * self.size)
-            rngs = [view_rng(self.hashes[image], rows[position][1]) for position in by_image[image]]
-            return [data.view(photo, self.size, rng, self.jitter, *self.framing) for rng in rngs]
-
-        pixels = np.stack([view for views in pool.map(cut, by_image) for view in views])
-        return system.staged(pixels, self.device), [position for positions in by_image.values() for position in positions]
-
-    def _canvas(self, rows: dict[int, list[int]], pool: ThreadPoolExecutor) -> gpu_images.Canvas:
-        slots = {image: slot for slot, image in enumerate(dict.fromkeys(image for image, _ in rows.values()))}
-        photos = list(pool.map(lambda image: gpu_images.decode(self.sources[image], self.size), slots))
-        views = []
-        for image, number in rows.values():
-            rng = view_rng(self.hashes[image], number)
-            cut = data.draw_augmentation(photos[slots[image]].size, rng, self.jitter, self.framing.squash, self.framing.crop)
-            views.append((slots[image], cut))
-        return gpu_images.lay_out(photos, views, self.device, pool)
-
-    def prepare(self, batch: Tensor, pool: ThreadPoolExecutor) -> _Prepared:
-        """It touches no GPU, so another thread can do it."""
-        prepared, order = _Prepared(), list[int]()
-        waiting = dict(enumerate(batch.tolist()))
-
-        def up_to(number: float) -> dict[int, list[int]]:
-            return {position: row for position, row in waiting.items() if row[1] <= number}
-
-        def settle(positions: Iterable[int]) -> None:
-            for position in positions:
-                order.append(position)
-                del waiting[position]
-
-        if self.resident is not None and (rows := up_to(self.resident.shape[1] - 1)):
-            prepared.resident = system.staged(batch[list(rows)].T, self.device)
-            settle(rows)
-        if rows := up_to(self.stored):
-            prepared.from_disk, positions = self._read(rows, pool)
-            settle(positions)
-        # A view that is reused is always cut by Pillow, so that it is the same whether it could be stored or not.
-        if rows := up_to(self.kept if self.on_gpu else torch.inf):
-            prepared.pixels, positions = self._cut_on_host(rows, pool)
-            prepared.names = [self._name(*rows[i]) if rows[i][1] <= self.stored else None for i in positions]
-            settle(positions)
-        if waiting:
-            prepared.canvas = self._canvas(waiting, pool)
-            settle(list(waiting))
-        if order != sorted(order):
-            prepared.order = system.staged(np.argsort(order), self.device)
-        return prepared
+    def loader(self) -> Loader:
+        return Loader([self.as_input()], len(self), self.device)
 
     def _encode(self, pixels: Tensor) -> Tensor:
         """Rounding can depend on a batch's shape, so the shape is fixed: an entry is the same whichever run made it."""
@@ -208,55 +104,80 @@ class CachedImages:
             pixels = torch.cat([pixels, pixels[:1].expand(self.chunk - count, -1, -1, -1)])
         return self.encode(pixels)[:count]
 
+    def _encode_and_store(self, pixels: Tensor, rows: np.ndarray, names: np.ndarray) -> Tensor:
+        encoded = torch.cat([self._encode(chunk) for chunk in system.put(pixels, self.device).split(self.chunk)])
+        is_stored = rows[:, 1] <= self.stored
+        if self.store.writable and is_stored.any():
+            self.store.write(dict(zip(names[is_stored], encoded.cpu()[torch.from_numpy(is_stored)], strict=True)))
+        return encoded
+
     def _complete(self, prepared: _Prepared) -> Tensor:
         parts = []
-        if self.resident is not None and prepared.resident is not None:
+        if self.resident is not None and prepared.resident.size:
             parts.append(self.resident[system.put(prepared.resident, self.device).unbind()])
-        if prepared.from_disk is not None:
-            parts.append(prepared.from_disk.to(self.device, non_blocking=self.pins))
+        if prepared.stored is not None:
+            parts.append(system.put(prepared.stored, self.device))
         if prepared.pixels is not None:
-            encoded = torch.cat([self._encode(chunk) for chunk in system.put(prepared.pixels, self.device).split(self.chunk)])
-            if self.store.writable and any(prepared.names):
-                for name, value in zip(prepared.names, encoded.cpu(), strict=True):
-                    if name:
-                        self.store.write(name, value)
-            parts.append(encoded)
-        if prepared.canvas:
-            parts += map(self._encode, gpu_images.cut(prepared.canvas, self.size, self.framing.resample, self.device, self.chunk))
+            count = len(prepared.pixels)
+            parts.append(self._encode_and_store(prepared.pixels, prepared.rows[-count:], prepared.names[-count:]))
 
         out = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return out if prepared.order is None else out.index_select(0, system.put(prepared.order, self.device))
+        if np.array_equal(prepared.order, np.arange(len(out))):
+            return out
+        return out.index_select(0, system.put(prepared.order, self.device))
 
-    def stream(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
-        """The output for each batch of rows (n, 2) of image and view number."""
-        with ThreadPoolExecutor(system.workers()) as pool:
-            yield from map(self._complete, system.ahead(functools.partial(self.prepare, pool=pool), batches, self.device))
+    def _rows(self, views: int) -> np.ndarray:
+        return np.stack(np.divmod(np.arange(len(self) * views), views), 1)
 
-    def _rows(self, views: int) -> Tensor:
-        return torch.cartesian_prod(torch.arange(len(self)), torch.arange(views))
+    def _plan_space(self, lacking: np.ndarray, count: int, label: str) -> None:
+        """If `count` entries would not fit, keep the plain views or none, and compute the rest at each use."""
+        size, free = self.example.nbytes, self.store.free_bytes()
+        say(f"{label}: caching {count:,} views, {count * size / 1e9:.2f} GB, in {self.store.folder}")
+        if count * size > free:
+            self.stored = 0 if int((lacking[:, 1] == 0).sum()) * system.size() * size <= free else -1
+            say(f"only {max(free, 0) / 1e9:.2f} GB are free there: views will be computed afresh, slowly; see --cache-dir")
 
     def fill(self, label: str) -> None:
-        """Compute what the disk lacks. If that would not fit, keep the plain views or none, and compute the rest at each use."""
+        """Find each kept view's name, and compute the entries that the disk lacks. Several processes share the work."""
+        hashes = Store(self.store.folder.parents[1], "view-hashes", source.code_hash(), PIL.__version__)
+        recipes = [self.pixels.recipe(augmented) for augmented in ([False, True] if self.kept else [False])]
 
-        def take_stock() -> tuple[Tensor, int]:
-            rows = self._rows(self.kept + 1)
-            lacking = [not os.path.exists(self.store.path(self._name(*row))) for row in rows.tolist()]
-            return rows[lacking], self.store.free_bytes()
+        def title(image: int, number: int) -> str:
+            recipe = recipes[number > 0]
+            return f"{self.pixels.hashes[image]}-{number}-{recipe}" if recipe else ""
 
-        absent, free = system.on_first(take_stock)
-        entry = max(self.example.nbytes, 4096)
-        if len(absent):
-            say(f"{label}: caching {len(absent):,} views, {len(absent) * entry / 1e9:.2f} GB, in {self.store.folder}")
-        if len(absent) and len(absent) * entry > free:
-            self.stored = 0 if int((absent[:, 1] == 0).sum()) * entry <= free else -1
-            absent = absent[absent[:, 1] <= self.stored]
-            say(f"only {max(free, 0) / 1e9:.2f} GB are free there: views will be computed afresh, slowly; see --cache-dir")
-        own = absent[system.rank() :: system.size()]
-        batches = own.split(2 * self.chunk if self.on_gpu else 8 * self.chunk) if len(own) else ()
-        for _ in progress(self.stream(batches), label, len(batches)):
-            if not self.store.writable:
-                break
-        system.wait()
+        def names_of(rows: Sequence[list[int]]) -> list[str]:
+            names = {(image, number): (hashes.read_bytes(title(image, number)) or b"").decode() for image, number in rows}
+            lacking = np.array([row for row, name in names.items() if name not in self.store]).reshape(-1, 2)
+            for done in self._compute(lacking, label):
+                names |= done
+                known = {title(*row): torch.tensor(list(name.encode()), dtype=torch.uint8) for row, name in done.items()}
+                hashes.write({name: value for name, value in known.items() if name and self.store.writable})
+            return list(names.values())
+
+        self._reader.names[:] = np.reshape(system.in_shares(names_of, self._rows(self.kept + 1).tolist()), (len(self), -1))
+        self.store.refresh()
+
+    def _compute(self, rows: np.ndarray, label: str) -> Iterator[dict[tuple[int, int], str]]:
+        """Make these rows' pixels, and store the output for those that have no entry. Yields their names, batch by batch."""
+        loader, found, is_planned = self.loader(), 0, False
+        batches = [rows[start : start + loader.batch_size] for start in range(0, len(rows), loader.batch_size)]
+        for (prepared,) in progress(loader.prepared(batches, len(batches) <= FEW), label, len(batches)):
+            count = 0 if prepared.pixels is None else len(prepared.pixels)
+            found += len(prepared.rows) - count
+            if count and not is_planned:
+                self._plan_space(rows, (len(rows) - found) * system.size(), label)
+                is_planned = True
+            if self.stored < 0 or not self.store.writable:
+                return
+            wanted = np.flatnonzero(prepared.rows[len(prepared.rows) - count :, 1] <= self.stored) - count
+            if len(wanted):
+                self._encode_and_store(prepared.pixels[wanted], prepared.rows[wanted], prepared.names[wanted])
+            yield dict(zip(map(tuple, prepared.rows.tolist()), prepared.names.tolist(), strict=True))
+
+    def is_complete(self) -> bool:
+        """Whether the disk has every kept view."""
+        return all(name.decode() in self.store for name in self._reader.names.flat)
 
     def make_resident(self, room: int) -> None:
         """Hold all kept views on the GPU if they fit into `room` bytes, or else the plain ones if those do."""
@@ -265,26 +186,8 @@ class CachedImages:
             return
         rows = self._rows(fitting[0])
         resident = self.example.new_empty(len(rows), *self.example.shape)
-        for part, values in zip(resident.split(256), self.stream(rows.split(256)), strict=True):
+        batches = [rows[start : start + 256] for start in range(0, len(rows), 256)]
+        for part, (values,) in zip(resident.split(256), self.loader().stream(batches, is_brief=True), strict=True):
             part.copy_(values)
         self.resident = resident.unflatten(0, (len(self), -1))
-
-    @torch.no_grad()
-    def embed(self, tail: Callable[[Tensor], Tensor] = lambda x: x, views: Tensor | None = None) -> Tensor:
-        """tail(output) of every image, unaugmented or in its view of `views` (N,): (N, ...) in float32 on the CPU."""
-        rows = self._rows(1)
-        if views is not None:
-            rows[:, 1] = views
-
-        def of(images: Sequence[int]) -> list[Tensor]:
-            batches = rows[list(images)].split(256 if self.on_gpu else 64)
-            result, start = torch.empty(0), 0
-            for values in progress(self.stream(batches), "embedding", len(batches)):
-                embedded = tail(values)
-                if start == 0:
-                    result = torch.empty(len(images), *embedded.shape[1:])
-                result[start : start + len(embedded)] = embedded
-                start += len(embedded)
-            return [result]
-
-        return torch.cat(system.in_shares(of, range(len(self))))
+        self._reader.resident = fitting[0]

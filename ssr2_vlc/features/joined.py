@@ -12,12 +12,12 @@ from torch import Tensor
 from ssr2_vlc import data, system
 from ssr2_vlc.encoders.loading import is_clip, load_tower
 from ssr2_vlc.encoders.tower import Tower, fingerprint
-from ssr2_vlc.features.cache import Store
 from ssr2_vlc.features.retriever import Retriever
 from ssr2_vlc.features.towers import Features
 from ssr2_vlc.files import digest
 from ssr2_vlc.inputs.images import DECODING, Images, load_image
 from ssr2_vlc.settings import SIGLIP_2
+from ssr2_vlc.store import Store
 from ssr2_vlc.system import UserError, progress, say
 
 # As NAME@PIXELS where the size is not the model's own
@@ -36,9 +36,9 @@ class JoinedEncoders:
             self.names.append(name)
             self.towers.append(self._tower(name, int(size)))
         self.widths = [tower.tail.dim for tower in self.towers]
-        key = [(fingerprint(tower.trunk), fingerprint(tower.tail), tower.size, tuple(tower.framing)) for tower in self.towers]
+        key = [(tower.trunk.weights, fingerprint(tower.tail), tower.size, tuple(tower.framing)) for tower in self.towers]
         features.note_weights("encoders", " ".join(trunk for trunk, *_ in key), digest(key))
-        self.store = Store(features.cache_dir, "embeddings", key, features.device.type, DECODING)
+        self.store = Store(features.cache_dir, "embeddings", [tower.signature() for tower in self.towers], key, DECODING)
         self.store.writable = features.keep
 
     @functools.cached_property
@@ -64,7 +64,7 @@ class JoinedEncoders:
         padded = [*views, *[views[0]] * (chunk - len(views))]
         blocks = []
         for tower, pixels in zip(self.towers, zip(*padded, strict=True), strict=True):
-            tokens = tower.trunk(system.put(torch.from_numpy(np.stack(pixels)), self.features.device))
+            tokens = tower.trunk(system.put(np.stack(pixels), self.features.device))
             blocks.append(F.normalize(tower.tail(tokens), dim=1))
         return torch.cat(blocks, 1)[: len(views)].half().cpu()
 
@@ -88,8 +88,9 @@ class JoinedEncoders:
             ahead = next(decoding, iter(()))
             for batch in progress(batches, "encoding"):
                 views, ahead = list(ahead), next(decoding, iter(()))
-                for content, embedding in zip(batch, self._encode(views, chunk), strict=True):
-                    self.store.write(content, distinct[position[content]].copy_(embedding))
+                embeddings = self._encode(views, chunk)
+                distinct[[position[content] for content in batch]] = embeddings
+                self.store.write(dict(zip(batch, embeddings, strict=True)))
         return distinct[[position[content] for content in images.hashes]].float()
 
     def queries(self, images: Images, x: Tensor, rows: Tensor) -> Tensor:

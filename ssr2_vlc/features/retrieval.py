@@ -9,13 +9,15 @@ from torch import Tensor
 
 from ssr2_vlc import rta, system
 from ssr2_vlc.encoders.tower import Tower
-from ssr2_vlc.features.cache import CachedImages, Store
+from ssr2_vlc.features.cache import CachedImages
+from ssr2_vlc.features.pixels import Augment
 from ssr2_vlc.features.retriever import Retriever
 from ssr2_vlc.features.text import Prompts, TextTrunk
 from ssr2_vlc.features.towers import Features
 from ssr2_vlc.inputs import tables
 from ssr2_vlc.inputs.datasets import Sets
 from ssr2_vlc.inputs.images import Images, content_hash
+from ssr2_vlc.store import Store
 from ssr2_vlc.system import UserError
 
 ATTRIBUTES_SHORTLISTED = 1920  # at most, where text is slow to embed; fewer than of the tags, which weigh twice as much
@@ -57,7 +59,7 @@ def word_memory(source: str, cache_dir: Path) -> list[str]:
     if (stored := store.read_bytes(name)) is not None:
         return stored.decode().split("\n")
     words = rta.word_memory(system.progress(tables.captions(Path(source)), "reading captions"))
-    store.write(name, torch.frombuffer(bytearray("\n".join(words).encode()), dtype=torch.uint8))
+    store.write({name: torch.frombuffer(bytearray("\n".join(words).encode()), dtype=torch.uint8)})
     return words
 
 
@@ -145,7 +147,7 @@ class RetrievedText:
 class Words:
     """A word memory, and what searches it: the embedding h, or where images and words share no space, a frozen retriever.
 
-    frozen: the images' unit embeddings before training. count: the words that an image gets.
+    frozen: the images' unit embeddings before training. count: the words that an image gets. augment: the method's.
     """
 
     def __init__(
@@ -156,6 +158,7 @@ class Words:
         captions: str,
         count: int,
         dropped_names: Sequence[str] = (),
+        augment: Augment | None = None,
     ) -> None:
         settings = features.settings
         whole = system.on_first(lambda: word_memory(captions, features.cache_dir))
@@ -169,9 +172,10 @@ class Words:
         self.cached_queries: CachedImages | None = None  # the retriever's, of the pool's views; none where h searches
         self.queries = frozen.map(lambda z: z["image"])
         if not (retriever.image and retriever.name == settings.image_encoder):
-            self.cached_queries = retriever.cached_queries(images.pool, settings.views)
+            self.cached_queries = retriever.cached_queries(images.pool, settings.views, augment)
+            features.prepare_for_training(self.cached_queries)
             needed = images if settings.inductive else images.without_validation()
-            self.queries = needed.map(lambda part: retriever.cached_queries(part).embed())
+            self.queries = needed.map(lambda part: retriever.cached_queries(part).loader().embed())
 
         self.memory = retriever.shortlist(allowed, self.queries.pool, count)
         self.keys = retriever.keys(self.memory)

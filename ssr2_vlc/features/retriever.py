@@ -12,11 +12,13 @@ from ssr2_vlc import system
 from ssr2_vlc.encoders import loading
 from ssr2_vlc.encoders.tower import DTYPES, Tower, fingerprint
 from ssr2_vlc.features import shortlist
-from ssr2_vlc.features.cache import CachedImages, Store
+from ssr2_vlc.features.cache import CachedImages
+from ssr2_vlc.features.pixels import Augment, Pixels
 from ssr2_vlc.features.text import TextTrunk
 from ssr2_vlc.features.towers import Features
 from ssr2_vlc.files import digest
 from ssr2_vlc.inputs.images import Images
+from ssr2_vlc.store import Store
 from ssr2_vlc.system import progress, say
 
 TOKENIZING = 2  # part of the cache's keys: raise it whenever a text's tokens change
@@ -46,33 +48,35 @@ class Retriever:
         self.image: Tower | None = None
         self.name = _name(features)
         if loading.is_clip(self.name, "--retriever"):
-            towers = loading.load_towers(self.name, "--retriever", settings.reading)
+            towers = features.pretrained(self.name, "--retriever")
             self.image = towers["image"].to(device, precision)
-            self.text = towers["text"]
-            parts: list[torch.nn.Module] = [self.image.trunk, self.image.tail]
+            self.text = towers["text"].to(device, precision)
             self.size, self.framing = self.image.size, self.image.framing
+            weights = [self.image.trunk.weights, fingerprint(self.image.tail)]
+            self._trunk = self.image.frozen_trunk(torch.float32)
         else:
             self.classifier = loading.load_classifier(self.name, "--retriever", settings.reading).to(device)
             self.classifier.model.to(DTYPES[precision], memory_format=torch.channels_last)
-            self.text = loading.load_tower(settings.text_encoder, "text", "--text-encoder", settings.reading)
-            parts = [self.classifier]
+            self.text = features.pretrained_tower("text").to(device, precision)
             self.size, self.framing = self.classifier.size, self.classifier.framing
-        self.text_trunk = TextTrunk(self.text.to(device, precision), precision)
-        self.text_key = fingerprint(self.text.trunk), fingerprint(self.text.tail), device.type
-        self.image_key = *map(fingerprint, parts), *self.text_key
+            weights = [fingerprint(self.classifier)]
+        self.text_trunk = TextTrunk(self.text, precision)
+        self._text_key = self.text.signature(), fingerprint(self.text.tail)
+        self._weights = *weights, self.text.trunk.weights, fingerprint(self.text.tail)
         if not settings.only_sorts:  # such a run may be given another retriever, to be renamed
-            features.note_weights("retriever", *self.image_key[:-1], *self.framing)
+            features.note_weights("retriever", *self._weights, *self.framing)
 
     def keys(self, entries: Sequence[str]) -> Tensor:
         """Unit embeddings (len(entries), d) of a lexicon, on the device."""
-        store = Store(self.features.cache_dir, "lexicon", *self.text_key, TOKENIZING)
+        store = Store(self.features.cache_dir, "lexicon", *self._text_key, TOKENIZING)
         if self.text_trunk.slow:
             return self._keys_one_by_one(entries, store)
         keys = torch.empty(len(entries), self.text.tail.dim)
         for start, part in zip(range(0, len(entries), 2**17), keys.split(2**17), strict=True):
             block = list(entries[start : start + len(part)])
             if not store.read(digest(block), part):
-                store.write(digest(block), part.copy_(self.text_trunk.unit(block, self.text.tail, "embedding the lexicon")))
+                part.copy_(self.text_trunk.unit(block, self.text.tail, "embedding the lexicon"))
+                store.write({digest(block): part})
         return keys.to(self.features.device)
 
     @torch.no_grad()
@@ -83,9 +87,8 @@ class Retriever:
         for start in progress(range(0, len(absent), STEADY), "embedding the lexicon"):
             rows = absent[start : start + STEADY]
             ids = self.text_trunk.tokenize([entries[i] for i in rows + rows[:1] * (STEADY - len(rows))])
-            embedded = F.normalize(self.text.tail(self.text.trunk(torch.tensor(ids))), dim=1)
-            for row, key in zip(rows, embedded, strict=False):
-                store.write(digest(entries[row]), keys[row].copy_(key))
+            keys[rows] = F.normalize(self.text.tail(self.text.trunk(torch.tensor(ids))), dim=1)[: len(rows)]
+            store.write({digest(entries[row]): keys[row] for row in rows})
         return keys
 
     def shortlist(self, entries: list[str], queries: Tensor, k: int, most: int = shortlist.MOST) -> list[str]:
@@ -107,24 +110,26 @@ class Retriever:
     def query(self, pixels: Tensor) -> Tensor:
         with torch.autocast(self.features.device.type, enabled=False):
             if self.image:
-                return F.normalize(self.image.tail(self.image.trunk(pixels)), dim=1)
+                return F.normalize(self.image.tail(self._trunk(pixels)), dim=1)
             p, top = self.classifier(pixels).topk(min(5, len(self._class_names)))
             return F.normalize((p[..., None] * self._class_names[top]).sum(1), dim=1)
 
-    def cached_queries(self, images: Images, kept: int = 0) -> CachedImages:
+    def cached_queries(self, images: Images, kept: int = 0, augment: Augment | None = None) -> CachedImages:
         """The unit queries of the images, and of `kept` augmentations of each."""
         size = self.features.settings.image_size  # for a retriever that takes any; 0 is 224, with the model's own margin
         framing = self.framing._replace(crop=1.0) if size and not self.size else self.framing
-        return self.features.cached(images, self.query, ("queries", *self.image_key), self.size or size or 224, framing, kept)
+        pixels = Pixels(images, self.size or size or 224, framing, self.features.settings.jitter, augment)
+        key = *self._weights, *self._text_key, self.image and self.image.signature()
+        return self.features.cached(pixels, self.query, Store(self.features.cache_dir, "queries", *key), kept, "retrieval")
 
     @property
     def shares_trunk(self) -> bool:
         """Whether it can read the image encoder's tokens."""
         features = self.features
-        return self.image_key[0] == features.weights.get("image_encoder") and features.settings.image_size in (0, self.size)
+        return self._weights[0] == features.weights.get("image_encoder") and features.settings.image_size in (0, self.size)
 
     def queries(self, images: Images) -> Tensor:
         """The images' unit queries (N, d)."""
         if self.image and self.shares_trunk:
-            return F.normalize(self.features.image_tokens(self.image, images, resident=False).embed(self.image.tail), dim=1)
-        return self.cached_queries(images).embed()
+            return F.normalize(self.features.image_tokens(self.image, images).loader().embed(self.image.tail), dim=1)
+        return self.cached_queries(images).loader().embed()

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import io
 import math
-import random
 import re
 import threading
 import warnings
@@ -28,7 +27,7 @@ MAX_PIXELS = 150_000_000  # as decoded, which for a large JPEG is a 64th of its 
 MAX_JPEG_PIXELS = 400_000_000
 KEPT_PIXELS = 8_000_000  # a larger image is shrunk as soon as it is decoded
 DECODING_BYTES = 2**30  # that all threads' decoders hold together, unless one image alone needs more
-DECODING = 2  # part of the cache's keys: raise it whenever a file's pixels change
+DECODING = 2  # part of the keys of cached thumbnails and embeddings: raise it whenever a file's pixels change
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -249,11 +248,6 @@ def content_hash(source: Source) -> str:
         return hashlib.sha256(str(source.shape).encode() + source.tobytes()).hexdigest()[:32]
     with open(source, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-
-
-def view_rng(content: str, number: int) -> random.Random | None:
-    """View 0 is plain. Any other is drawn from the image's content hash and the view's number alone."""
-    return random.Random(f"{content}-{number}") if number else None
 
 
 class Images(NamedTuple):

@@ -6,7 +6,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from ssr2_vlc.inputs import copies
 from ssr2_vlc.inputs.images import UNREAD_SUFFIXES, content_hash
 from ssr2_vlc.inputs.labels import JUNK, OUTLIERS, UNLABELLED, one_spelling, read_rows
 from ssr2_vlc.rta import clean
+from ssr2_vlc.store import Store
 from ssr2_vlc.system import in_threads, say
 
 MARKER = ".gcd-export"  # of an exported folder: it holds hashes of the predictions that the folder was laid out from
@@ -25,14 +26,7 @@ SETS = ("train", "training", "val", "valid", "validation", "dev", "test", "testi
 Skipped = list[tuple[str, str]]  # path and reason
 
 
-class Looks(Protocol):
-    """Where the looks of photos that decode are remembered, by their hashes."""
-
-    def read(self, name: str, out: Tensor) -> bool: ...
-    def write(self, name: str, tensor: Tensor) -> None: ...
-
-
-def readable(paths: Sequence[str], store: Looks | None = None) -> tuple[dict[str, str], dict[str, Tensor], Skipped]:
+def readable(paths: Sequence[str], store: Store | None = None) -> tuple[dict[str, str], dict[str, Tensor], Skipped]:
     """The hashes and the looks of the files that decode, and the others with their reasons."""
     hashes, looks = {}, {}
 
@@ -45,7 +39,7 @@ def readable(paths: Sequence[str], store: Looks | None = None) -> tuple[dict[str
             if not (store and store.read(key, looks[path])):
                 looks[path] = copies.look(path)
                 if store:
-                    store.write(key, looks[path])
+                    store.write({key: looks[path]})
         except OSError as error:
             return f"unreadable ({error.strerror})"
         except DataError as error:
@@ -232,7 +226,7 @@ def _listed(labelled: Path, unlabelled: Path, export: str) -> tuple[list[tuple[s
 
 
 def collect(
-    labelled: Path, unlabelled: Path, store: Looks | None = None, export: str = "", known: KnownPhotos | None = None
+    labelled: Path, unlabelled: Path, store: Store | None = None, export: str = "", known: KnownPhotos | None = None
 ) -> Collection:
     written, inbox, skipped = _listed(labelled, unlabelled, export)
     hashes, looks, bad = readable(list(dict.fromkeys([*sorted(path for path, _ in written), *inbox])), store)

@@ -16,18 +16,19 @@ from torch import Tensor
 from ssr2_vlc import files, system
 from ssr2_vlc.data import DataError
 from ssr2_vlc.discovery.fitting import Answers
-from ssr2_vlc.features.cache import Store
 from ssr2_vlc.inputs import copies, datasets, photos
 from ssr2_vlc.inputs.datasets import Sets
 from ssr2_vlc.inputs.given import Given
 from ssr2_vlc.inputs.images import DECODING, MAX_PIXELS, Images, content_hash
 from ssr2_vlc.inputs.labels import JUNK
-from ssr2_vlc.parsing import BASELINES, ROOT, SAVED_BY_REPORT
+from ssr2_vlc.parsing import SAVED_BY_REPORT
 from ssr2_vlc.review import exporting
 from ssr2_vlc.review.previous import Previous, known_photos
 from ssr2_vlc.review.report import Review
 from ssr2_vlc.settings import Common
+from ssr2_vlc.source import BASELINES, ROOT
 from ssr2_vlc.storage import read_json
+from ssr2_vlc.store import Store
 from ssr2_vlc.system import UserError
 
 

@@ -1,5 +1,8 @@
 """The clusterings that any run may need: discover.py's, and the one on frozen embeddings that it is compared with."""
 
+import functools
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from ssr2_vlc import cluster, system
@@ -9,7 +12,7 @@ from ssr2_vlc.features.views import Modal
 from ssr2_vlc.inputs.copies import comparing
 from ssr2_vlc.inputs.datasets import Sets
 from ssr2_vlc.inputs.images import Images
-from ssr2_vlc.settings import Common, WithRecipe
+from ssr2_vlc.settings import K_RULES, Common, WithRecipe
 
 
 def is_adaptive(settings: Common) -> bool:
@@ -39,7 +42,13 @@ def estimate_k(settings: Common, z: Tensor, pool: Images, n_old: int) -> int:
     """From the pool's unit embeddings (N, d)."""
     if is_adaptive(settings) and settings.k_rule != "accuracy":
         return discover(settings, z, pool, None, n_old).n_classes.k
-    return system.on_first(lambda: cluster.estimate_k(z, pool.labels, n_old, seed=settings.seed, rule=settings.k_rule).k)
+    return k_by_rule(settings, z, pool, n_old, [settings.k_rule])[settings.k_rule]
+
+
+def k_by_rule(settings: Common, z: Tensor, pool: Images, n_old: int, rules: Sequence[str] = K_RULES) -> dict[str, int]:
+    """Each --k-rule's estimate from the pool's unit embeddings (N, d)."""
+    estimate = functools.partial(cluster.estimate_k, z, pool.labels, n_old, seed=settings.seed)
+    return system.on_first(lambda: {rule: estimate(rule=rule).k for rule in rules})
 
 
 def frozen_clusters(frozen: Sets[Modal], labels: Tensor, k: int, seed: int) -> dict[str, Tensor]:

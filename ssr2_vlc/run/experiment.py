@@ -4,10 +4,12 @@ The hidden labels stop here. A method reads `Images`, which have none, and only 
 """
 
 import contextlib
+import functools
 import importlib.util
+import inspect
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -19,9 +21,10 @@ from ssr2_vlc import storage, system, training
 from ssr2_vlc.encoders.tower import Tower
 from ssr2_vlc.features import fetching
 from ssr2_vlc.features.cache import CachedImages
+from ssr2_vlc.features.pixels import Augment
 from ssr2_vlc.features.retrieval import RetrievedText
 from ssr2_vlc.features.towers import Features
-from ssr2_vlc.features.views import Modal, Views
+from ssr2_vlc.features.views import Modal, Views, image_embedding
 from ssr2_vlc.inputs import datasets, tables
 from ssr2_vlc.inputs.given import Given
 from ssr2_vlc.parsing import S
@@ -29,9 +32,11 @@ from ssr2_vlc.review.rounds import Round, is_a_round
 from ssr2_vlc.run import clustering, scoring, writing
 from ssr2_vlc.run.folder import Folder
 from ssr2_vlc.run.identity import Identity
-from ssr2_vlc.run.init_from import FirstStage
+from ssr2_vlc.run.init_from import FirstStage, usual_classifiers
 from ssr2_vlc.run.outcome import Outcome
-from ssr2_vlc.settings import option
+from ssr2_vlc.run.predictor import OWN_MODEL, Predictor, is_faithful
+from ssr2_vlc.run.state import GradientWatch, State, Stateful
+from ssr2_vlc.settings import K_RULES, option
 from ssr2_vlc.system import UserError, say
 
 M = TypeVar("M", bound=nn.Module)
@@ -70,6 +75,7 @@ class Run(Generic[S]):
         self.features.precision = self.folder.stored.get("precision", self.features.precision)  # auto may choose another here
         self.has_curves = settings.curves and bool(settings.dataset)
         self.inherited: dict[str, list[int]] = {}  # the classes that each classifier has from --init-from
+        self.untrained: dict[str, Tensor] = {}  # the scored images' clusters before training, by their keys in results.json
         self._first_stage = None
         if settings.init_from:
             self._first_stage = FirstStage(Path(settings.init_from), self.known_classes, self.folder.path)
@@ -83,6 +89,9 @@ class Run(Generic[S]):
         self._losses = training.LossLog(self.settings, self._board)
         self.log = self._losses.add
         self._next_checkpoint = 0.0
+        self._classes = self.k
+        self._batches: training.Batches | None = None
+        self._watch: GradientWatch | None = None
 
     def _announce(self) -> None:
         settings, features, labels = self.settings, self.features, self._given.images.pool.labels
@@ -115,31 +124,45 @@ class Run(Generic[S]):
         pool = self._given.splits.pool
         return datasets.in_words(self.settings.dataset, [*pool.new_classes, *(pool.old_classes if old_too else ())])
 
-    def views(self, tower: Tower, text: RetrievedText | None = None, all_tokens: bool = False) -> Views:
-        """Run the frozen trunk over the images, or find that in the cache. all_tokens: a step computes all of its last block."""
-        self._views = Views(self.features, self.images, tower, text, all_tokens)
+    def views(
+        self,
+        tower: Tower,
+        text: RetrievedText | None = None,
+        augment: Augment | None = None,
+        pixels: bool = False,
+        all_tokens: bool = False,
+    ) -> Views:
+        """Run the frozen trunk over the images, or find that in the cache.
+
+        augment: makes an augmented view, in place of `data.view`. pixels: the model takes pixels, and calls the trunk itself.
+        all_tokens: a step computes all of its last block, and so leaves less of a GPU's memory to the cache.
+        """
+        if augment and "jitter" in self.settings.given and "jitter" not in inspect.signature(augment).parameters:
+            system.warn("--jitter has no effect with an augmentation that has no argument of that name")
+        self._views = Views(self.features, self.images, tower, text, augment, pixels, all_tokens)
         return self._views
 
     def estimate_k(self, z: Tensor) -> int:
         """From the pool's unit embeddings (N, d)."""
         return clustering.estimate_k(self.settings, z, self.pool, len(self.known_classes))
 
+    def k_by_rule(self, z: Tensor, rules: Sequence[str] = K_RULES) -> dict[str, int]:
+        """The same under each --k-rule."""
+        return clustering.k_by_rule(self.settings, z, self.pool, len(self.known_classes), rules)
+
     def number_of_classes(self) -> int:
-        """The given K, or that of the classifiers in the checkpoint, or else the estimate from the frozen image embeddings."""
-        if self.k:
-            return self.k
-        stored = self.folder.read_checkpoint()[0]
-        if "model.classifiers.image.gain" in stored:
-            return len(stored["model.classifiers.image.gain"])
-        return self.estimate_k(self._views.frozen.pool["image"])
+        """The given K, or the one that the run began with, or else the estimate from the frozen image embeddings."""
+        self._classes = self._classes or self.folder.read_checkpoint()[1].get("classes")
+        self._classes = self._classes or self.estimate_k(self._views.frozen.pool["image"])
+        return self._classes
 
     def initialise(self, model: M) -> M:
         """The model on the run's device, with the layers and the classes of the --init-from run, if there is one."""
         model.to(self.features.device)
         if self._first_stage:
             self._first_stage.load_into(model, self.settings, self.features.weights, self.features.precision)
-        if self._first_stage and (classifiers := getattr(model, "classifiers", None)):
-            z = self._views.embed_pool(model.tails)["image"]
+        if self._first_stage and (classifiers := usual_classifiers(model)):
+            z = self._views.images.pool.embed(model, then=image_embedding)
             self.inherited = self._first_stage.load_classes(classifiers, z, self.pool.labels)
         return model
 
@@ -151,13 +174,19 @@ class Run(Generic[S]):
         self.folder.config["in_effect"] = changed
         self.settings = replace(self.settings, **changed)
 
-    def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> int:
-        """Load the checkpoint if there is one, and return the number of epochs done. Checkpoints then hold these two."""
-        self._model, self._optimizer = model, optimizer
+    def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None, *others: Stateful) -> int:
+        """Load the checkpoint if there is one, and return the number of epochs done. Checkpoints then hold all of these.
+
+        others: anything else that has a `state_dict`, such as a scheduler.
+        """
+        self._state = State(model, optimizer, others, self.features.device)
+        if optimizer and self.settings.epochs:
+            self._watch = GradientWatch(model, optimizer)
+        self.features.forget_pretrained()
         self.folder.claim(self.features)
         if self._first_stage:
             system.on_first(self._first_stage.keep)
-        done = self.folder.resume(model, optimizer)
+        done = self.folder.resume(self._state)
         if done:
             say(f"going on after epoch {done}")
         return done
@@ -168,18 +197,22 @@ class Run(Generic[S]):
         self, epoch: int, labels: Tensor | None = None, queries: CachedImages | None = None, **drawing: Any
     ) -> Iterator[training.Batch]:
         """labels: those that training may see, by default the pool's. drawing: the options of `training.draw_epoch`."""
-        labels = self.pool.labels if labels is None else labels
-        draws = training.draw_epoch(self.settings, labels, epoch, **drawing)
-        self._losses.start(epoch, len(draws))
-        return training.batches(draws, labels, self._views.images.pool, self._views.prompts.pool, queries)
+        self._state.check_scheduler()
+        if not self._batches or self._batches.queries is not queries:
+            self._batches = training.Batches(self.settings, self._views, queries)
+        self._losses.start(epoch, self._batches.steps)
+        return self._batches.epoch(epoch, self.pool.labels if labels is None else labels, **drawing)
 
     def record(self, epochs: int, **figures: float) -> None:
-        """A line of the log, with the means of the epoch's loss terms."""
-        if self._losses.history:
-            figures = self._losses.means(self._model) | figures
-        self.folder.log.append({"epoch": epochs, **figures})
+        """Add figures to the log's line for this many epochs. A new line begins with the means of the epoch's loss terms."""
+        log = self.folder.log
+        if not log or log[-1]["epoch"] != epochs:
+            log.append({"epoch": epochs})
+            if self._losses.history:
+                figures = self._losses.means(self._state.model) | figures
+        log[-1] |= figures
         training.draw_curves(self._board, "epoch", figures, epochs)
-        say("  ".join(f"{name} {value:.4g}" for name, value in self.folder.log[-1].items()))
+        say("  ".join(f"{name} {value:.4g}" for name, value in {"epoch": epochs, **figures}.items()))
 
     def record_curves(self, epochs: int, z: Modal, clusters: Tensor) -> None:
         """If the run `has_curves`: the pool's unit embeddings and clusters after this many epochs."""
@@ -193,9 +226,12 @@ class Run(Generic[S]):
         """
         if not self.folder.log or self.folder.log[-1]["epoch"] < epochs:
             self.record(epochs)
+        if self._watch:
+            self._watch.report()
+            self._watch = None
         started = time.monotonic()
         if started >= self._next_checkpoint or epochs == self.settings.epochs:
-            self.folder.checkpoint(epochs, self._model, self._optimizer)
+            self.folder.checkpoint(epochs, self._state, classes=self._classes)
             took = time.monotonic() - started
             self._next_checkpoint = started + 20 * took if took > SLOW_CHECKPOINT else 0
 
@@ -208,14 +244,23 @@ class Run(Generic[S]):
 
     def finish(self, outcome: Outcome) -> None:
         """Store what the run predicts with, score the outcome beside the baseline, and write the run's files."""
-        if predictor := outcome.predictor:
-            described = predictor.described(self._model, self._views)
-            self.folder.checkpoint(self.settings.epochs, self._model, self._optimizer, predictor.tensors, predictor=described)
+        if outcome.predictor:
+            self._store_predictor(outcome.predictor, outcome)
         if outcome.frozen.pool:
             baselines = clustering.frozen_clusters(outcome.frozen, self.pool.labels, outcome.k, self.settings.seed)
-            outcome = outcome._replace(untrained=baselines | dict(outcome.untrained))
+            outcome = outcome._replace(untrained=baselines | self.untrained)
         self._live_scores.close()
-        system.on_first(lambda: writing.finish(self.folder, self._given, outcome, self.round))
+        write = functools.partial(writing.finish, self.folder, self._given, outcome, self.round)
+        system.on_first(lambda: self.folder.before_the_cache(write))
+
+    def _store_predictor(self, predictor: Predictor, outcome: Outcome) -> None:
+        described = predictor.described(self._state.model, self._views)
+        tensors = self._state.saved()[0] | dict(predictor.tensors)
+        z = outcome.embeddings.scored
+        described["faithful"] = is_faithful(described, tensors, self.features, self._views, outcome.k, z, outcome.answers)
+        if not described["faithful"]:
+            say(f"predict.py cannot rebuild this model, and will refuse the run: {OWN_MODEL}")
+        self.folder.checkpoint(self.settings.epochs, self._state, predictor.tensors, classes=self._classes, predictor=described)
 
     def _conclude(self) -> None:
         result = storage.read_json(self.folder.path / "results.json")

@@ -4,22 +4,21 @@ import glob
 import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic
 
-import torch
 from filelock import FileLock, Timeout
-from torch import Tensor, nn
+from torch import Tensor
 
-from ssr2_vlc import files, system, upgrade
+from ssr2_vlc import files, source, store, system, upgrade
 from ssr2_vlc.features.towers import Features
 from ssr2_vlc.parsing import S
-from ssr2_vlc.run import source
 from ssr2_vlc.run.identity import MODELS, Identity, other_weights
+from ssr2_vlc.run.state import State
 from ssr2_vlc.settings import recorded
-from ssr2_vlc.storage import CHECKPOINT, FORMAT, RETRAIN, flatten, load, prefixed, read_json, save, section, unflatten
+from ssr2_vlc.storage import CHECKPOINT, FORMAT, RETRAIN, load, read_json, save
 from ssr2_vlc.system import UserError, say, warn
 
 _OURS = """checkpoint.safetensors log.jsonl results.json predictions.csv report.html skipped.csv sample.safetensors
@@ -52,6 +51,8 @@ def _among_default_folders(identity: Identity) -> Path | None:
             continue
         its_default = Path(recorded(stored["settings"] | {"name": settings.name}).default_folder()).name
         has_a_default_name = re.fullmatch(rf"({re.escape(default.name)}|{re.escape(its_default)})(-\d+)?", file.parent.name)
+        if identity.is_edited(stored) and any(file.with_name(name).exists() for name in (CHECKPOINT, "results.json")):
+            continue
         if has_a_default_name and not identity.difference(stored, file.with_name("results.json").exists()):
             return file.parent
     return None
@@ -108,6 +109,8 @@ class Folder(Generic[S]):
         self.finished = system.on_first((self.path / "results.json").exists)
         if self.stored:
             self._refuse(self._identity.difference(self.stored, self.finished))
+            if self.finished and self._identity.is_edited(self.stored):
+                self._refuse("from before the method's code was edited")
             self.settings = upgrade.as_begun(asked, self.stored)
             upgrade.tell(asked, self.settings, self.stored, self.finished)
         elif taken := [name for name in _OURS.split() if (self.path / name).exists()]:
@@ -138,6 +141,7 @@ class Folder(Generic[S]):
             "local": {name: getattr(settings, name) for name in ("cache_dir", "device", "vocabulary")},  # for --previous
             "commit": source.commit(),
             "code": source.code_hash(settings.file),
+            "library": source.library_hash(),
             "data": self._identity.given.digest(settings.text_files()),
             "contents": contents,
         }
@@ -170,7 +174,7 @@ class Folder(Generic[S]):
         self.config["weights"] = dict(features.weights)
         self.config["precision"] = features.precision
         if self.config != self.stored and system.rank() == 0:
-            files.write_json(self.path / "config.json", self.config)
+            self.before_the_cache(lambda: files.write_json(self.path / "config.json", self.config))
 
     def read_checkpoint(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Its tensors and facts, which are empty if there is none."""
@@ -180,33 +184,36 @@ class Folder(Generic[S]):
         tensors, facts = system.on_first(lambda: load(file, "delete it to start this run again"))
         return upgrade.with_a_row_a_photo(tensors, facts, self.settings, self._identity.given.collection), facts
 
-    def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> int:
+    def resume(self, state: State) -> int:
         """Load the checkpoint if there is one, and return the number of epochs done."""
         tensors, progress = self.read_checkpoint()
         if not progress:
             return 0
         try:
-            model.load_state_dict(section(tensors, "model"))
-        except RuntimeError as error:
+            state.restore(upgrade.without_best_epoch(tensors, progress, state.model), progress)
+        except (RuntimeError, ValueError) as error:
             raise UserError(
                 f"{self.path / CHECKPOINT} does not fit this run's model: delete it to start this run again"
             ) from error
-        if optimizer:
-            optimizer.load_state_dict(optimizer.state_dict() | unflatten(progress["optimizer"], tensors))
         self.log = progress["log"]
         return progress["epochs"]
 
-    def checkpoint(
-        self,
-        epochs: int,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer | None,
-        tensors: Mapping[str, Tensor] | None = None,
-        **facts: Any,
-    ) -> None:
+    def checkpoint(self, epochs: int, state: State, tensors: Mapping[str, Tensor] | None = None, **facts: Any) -> None:
         """`tensors` and `facts` are what prediction needs beyond the model."""
-        if system.rank() == 0:
-            content = prefixed("model", model.state_dict()) | dict(tensors or {})
-            facts["optimizer"] = flatten(optimizer.state_dict() if optimizer else {}, "optimizer", content)
-            save(self.path / CHECKPOINT, content, {"epochs": epochs, "log": self.log, **facts})
+
+        def write() -> None:
+            content, of_state = state.saved()
+            save(self.path / CHECKPOINT, content | dict(tensors or {}), {"epochs": epochs, "log": self.log, **of_state, **facts})
             files.write(self.path / "log.jsonl", "".join(json.dumps(record) + "\n" for record in self.log).encode())
+
+        if system.rank() == 0:
+            self.before_the_cache(write)
+
+    def before_the_cache(self, write: Callable[[], None]) -> None:
+        """If the disk or the quota has no room for what this writes, the cache gives its own up."""
+        try:
+            write()
+        except OSError as error:
+            if error.errno not in store.NO_SPACE or not store.give_back(self.path):
+                raise
+            write()

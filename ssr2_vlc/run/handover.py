@@ -4,8 +4,9 @@ import importlib
 import re
 from collections.abc import Sequence
 
-from ssr2_vlc.parsing import BASELINES, Parser, last_round
+from ssr2_vlc.parsing import Parser, last_round
 from ssr2_vlc.settings import Common
+from ssr2_vlc.source import BASELINES
 
 
 def baselines() -> dict[str, str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ssr2_vlc import rta, upgrade
+from ssr2_vlc import rta, source, upgrade
 from ssr2_vlc.features import fetching
 from ssr2_vlc.files import digest
 from ssr2_vlc.inputs.given import Given
@@ -26,11 +26,11 @@ _IN_WORDS = {
 }
 
 
-def _text_hash(source: str) -> str:
+def _text_hash(name: str) -> str:
     """A published lexicon has the hash of its file."""
-    if os.path.isabs(source):
-        return content_hash(source)
-    return rta.LEXICON_SHA256.get(source, source)[:32]
+    if os.path.isabs(name):
+        return content_hash(name)
+    return rta.LEXICON_SHA256.get(name, name)[:32]
 
 
 def _is_a_path(value: str) -> bool:
@@ -47,7 +47,7 @@ class Identity:
         self.settings = settings
         self.given = given
         self.contents = dict.fromkeys(_OF_THE_IMAGES, "") | given.contents()
-        self.contents |= {name: _text_hash(source) for name, source in settings.texts().items()}
+        self.contents |= {flag: _text_hash(name) for flag, name in settings.texts().items()}
         if given.collection:
             self.contents["paths"] = digest(list(given.collection.rows()))
         if settings.init_from and (weights := init_from.fingerprint(Path(settings.init_from))):
@@ -77,6 +77,11 @@ class Identity:
             features = self._load_models(replace(settings, precision=stored["precision"]))
             return other_weights(stored, features.weights, features.contents)
         return ""
+
+    def is_edited(self, stored: Mapping[str, Any]) -> bool:
+        """Whether the code differs though the library is the same. A run stays the same run when the library is upgraded."""
+        is_same_library = stored.get("library") == source.library_hash()
+        return is_same_library and not stored["code"].endswith(source.code_hash(self.settings.file))
 
     def _may_have_moved(self, name: str, before: Any, now: Any, stored: Mapping[str, Any]) -> bool:
         if name not in stored["contents"] or not (before and now):

@@ -8,6 +8,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
+from ssr2_vlc.encoders.tower import Trunk
 from ssr2_vlc.models import Classifier, ImagePrototype
 from ssr2_vlc.settings import Common, option, recorded
 from ssr2_vlc.storage import CHECKPOINT, checksum, cluster_names, load, read_finished, save, section
@@ -28,6 +29,12 @@ def fingerprint(folder: Path) -> str:
     if not ((folder / "results.json").exists() and (folder / CHECKPOINT).exists()):
         return ""
     return bytes(checksum(_read(folder)[0])).hex()[:32]
+
+
+def usual_classifiers(model: nn.Module) -> Mapping[str, Classifier]:
+    """The model's `classifiers`, if they have the weights of models.py's, with a row for each class."""
+    classifiers = getattr(model, "classifiers", {})
+    return classifiers if all(layer.state_dict().keys() == {"weight", "gain"} for layer in classifiers.values()) else {}
 
 
 class FirstStage:
@@ -86,18 +93,23 @@ class FirstStage:
         self._check_towers(settings, weights, precision)
         layers: dict[str, nn.Module] = {}
         for name, child in model.named_children():
-            if name == "classifiers":  # see `load_classes`
+            if name == "classifiers" and usual_classifiers(model):  # see `load_classes`
                 continue
             if isinstance(child, nn.ModuleDict):
                 layers |= {f"{name}.{modality}": layer for modality, layer in child.items()}
-            elif child.state_dict():
+            elif child.state_dict() and not isinstance(child, Trunk):
                 layers[name] = child
 
         taken = [name for name, layer in layers.items() if self._fits(name, layer)]
         for name in taken:
             layers[name].load_state_dict(section(self.tensors, name))
+        parameters = dict(model.named_parameters(recurse=False))
+        for name, parameter in parameters.items():
+            if name in self.tensors and self.tensors[name].shape == parameter.shape:
+                parameter.data.copy_(self.tensors[name])
+                taken.append(name)
         say(f"from {self.folder}: {', '.join(taken)}")
-        if others := [name for name in layers if name not in taken]:
+        if others := [name for name in [*layers, *parameters] if name not in taken]:
             say(f"starting afresh, since that run has none that fit: {', '.join(others)}")
 
     def _places(self, guesses: Tensor, labels: Tensor, k_before: int, k: int) -> dict[int, int]:

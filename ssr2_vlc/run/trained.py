@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 from ssr2_vlc import cluster, models, upgrade
 from ssr2_vlc.data import DataError
@@ -23,7 +23,7 @@ from ssr2_vlc.features.towers import Features
 from ssr2_vlc.features.views import Modal
 from ssr2_vlc.inputs.copies import comparing
 from ssr2_vlc.inputs.images import Images, as_source, content_hash
-from ssr2_vlc.run.predictor import build
+from ssr2_vlc.run.predictor import OWN_MODEL, Layers
 from ssr2_vlc.run.writing import prediction_rows
 from ssr2_vlc.settings import recorded
 from ssr2_vlc.storage import read_finished, section
@@ -42,7 +42,7 @@ def _listed(photos: Photo | Iterable[Photo]) -> tuple[list[str], Images]:
     return names, Images(sources, list(map(content_hash, sources)), torch.full((len(sources),), -1))
 
 
-class Trained(nn.Module):
+class Trained(Layers):
     """What `ssr2_vlc.load` gives. Its parts are ordinary modules.
 
     trunks, tails: by modality, the frozen and the trained part of each tower. discover.py's are numbered by encoder.
@@ -51,14 +51,14 @@ class Trained(nn.Module):
     """
 
     trunks: Any
-    tails: Any
-    classifiers: Any
 
     def __init__(self, folder: Path, **local: str) -> None:
         super().__init__()
         if not (folder / "results.json").exists():
             raise UserError(f"{folder} is not a finished run: give the --out folder of a command that has ended")
         self.result, self._tensors, self._described = read_finished(folder)
+        if not self._described.get("faithful", True):
+            raise UserError(f"{folder} was trained with a model that cannot be rebuilt from our own layers: {OWN_MODEL}")
         self._is_discovered = bool(section(self._tensors, "discovery"))
         values = self.result["settings"] | {"precision": self.result["precision"]} | local
         self.settings = recorded(values)
@@ -71,63 +71,33 @@ class Trained(nn.Module):
         else:
             self._towers = {modality: self._features.tower(modality) for modality in self._described["tails"]}
         self.trunks = nn.ModuleDict({kind: tower.trunk for kind, tower in self._towers.items()})
-        self.tails = nn.ModuleDict({kind: tower.tail for kind, tower in self._towers.items()})
-        self.classifiers = nn.ModuleDict()
-        self.prototype: nn.Module = nn.Identity()
+        self.tails.update({kind: tower.tail for kind, tower in self._towers.items()})
         if not self._encoders:
-            self._restore_layers()
+            if self._described["frozen_patches"]:
+                self._towers["image"] = self._towers["image"].with_frozen_patches()
+            self.restore(self._described, self._tensors, self.result["k"], self._features.device)
         self.eval()
-
-    def _restore_layers(self) -> None:
-        described = self._described
-        if described["frozen_patches"]:
-            self._towers["image"] = self._towers["image"].with_frozen_patches()
-        for modality, name in described["tails"].items():
-            self._restore(self.tails[modality], name)
-        for modality, name in described["classifiers"].items():
-            self.classifiers[modality] = models.Classifier(self.tails[modality].dim, self.result["k"])
-            self._restore(self.classifiers[modality], name)
-        if described["head"]:
-            name, layer = described["head"]
-            self.prototype = build(layer)
-            self._restore(self.prototype, name)
-
-    def _restore(self, layer: nn.Module, name: str) -> None:
-        try:
-            layer.to(self._features.device).load_state_dict(section(self._tensors, name))
-        except RuntimeError as error:
-            raise UserError(f"the run's {name} does not fit this code's: predict with the code that trained it") from error
 
     @functools.cached_property
     def _retriever(self) -> Retriever:
         return Retriever(self._features)
 
     def _with_text(self, images: Images) -> Modal:
-        tail, tokens = self.tails["image"], self._features.image_tokens(self._towers["image"], images)
-        retriever = self._retriever
+        tokens, retriever = self._features.image_tokens(self._towers["image"], images).loader(), self._retriever
         if (pretrained := retriever.image) and retriever.shares_trunk:  # nothing is cached, so one pass serves both
-            h, queries = tokens.embed(lambda x: torch.cat([tail(x), pretrained.tail(x)], 1)).chunk(2, 1)
+            z, queries = tokens.embed(lambda x: (self.embed_tokens(x), pretrained.tail(x)))
         else:
-            h, queries = tokens.embed(tail), retriever.queries(images)
+            z, queries = tokens.embed(self.embed_tokens), retriever.queries(images)
         prompting, lexicons = Prompting(*self._described["prompting"]), self._described["lexicons"]
         prompts = nearest_prompts(retriever, self._towers["text"], F.normalize(queries, dim=1), prompting, lexicons)
-        return {"image": F.normalize(h, dim=1), "text": prompts.embed(self.tails["text"])}
-
-    def _through_head(self, tokens: Tensor) -> Tensor:
-        tail = self.tails["image"]
-        if not isinstance(self.prototype, models.ImagePrototype):
-            return F.normalize(self.prototype(tail(tokens)), dim=1)
-        patches = tail.frozen_patches(tokens)
-        if patches is None and self.prototype.attention:
-            return self.prototype(tail.all_tokens(tokens))
-        return self.prototype(tail(tokens)[:, None], patches)
+        return {"image": z, "text": prompts.embed(self.tails["text"])}
 
     def _embeddings(self, images: Images) -> Modal:
         if self._encoders:
             return {"image": self._encoders.embed(images)}
         if "text" in self.tails:
             return self._with_text(images)
-        return {"image": self._features.image_tokens(self._towers["image"], images).embed(self._through_head)}
+        return {"image": self._features.image_tokens(self._towers["image"], images).loader().embed(self.embed_tokens)}
 
     def _answers(self, images: Images) -> Answers:
         z, described = self._embeddings(images), self._described

@@ -15,6 +15,7 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GP
 def test_our_steps_agree_with_the_plain_ones(device, tmp_path, monkeypatch):
     monkeypatch.setattr(bench, "apart", lambda function, *args: function(*args))
     monkeypatch.setattr(bench, "REPEATS", 1)
+    monkeypatch.setattr(bench, "STREAM", 4)
     bench.main(
         ["--shape", "tiny", "--batch-size", "8", "--device", device, "--precision", "fp32", "--json", str(tmp_path / "b.json")]
     )
@@ -24,6 +25,7 @@ def test_our_steps_agree_with_the_plain_ones(device, tmp_path, monkeypatch):
         assert case in result and figures["loss_difference"] < 2e-3
         assert figures["gradient_difference"] < 5e-3 * figures["largest_gradient"]
     assert result["steps"]["vlc_cached"]["loss_difference"] < 2e-3  # frozen patches change only the gradients
+    assert result["steps"]["ssr2_host"].keys() == {"workers_core_s", "trainer_core_s"}
 
 
 @cuda

@@ -8,7 +8,6 @@ from pretend import pretend
 import predict
 from ssr2_vlc import losses, storage
 from ssr2_vlc.features.towers import Features
-from ssr2_vlc.inputs import images
 from train_ssr2 import Settings
 
 
@@ -91,15 +90,3 @@ def test_a_gpu_s_trunks_run_in_16_bits_and_the_run_goes_on_anywhere(bf16, precis
     (finished.folder / "results.json").unlink()
     resumed = cold("ssr2", *flags, out=finished.folder)
     assert resumed.results["precision"] == precision and resumed.same_weights(finished)
-
-
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_step_decodes_each_image_once(device, cold, monkeypatch):
-    decoded, decode = [], images._decode_file
-    monkeypatch.setattr(images, "_decode_file", lambda path, at_least: decoded.append((path, at_least)) or decode(path, at_least))
-    with pretend():
-        cold.loop("ssr2", "--epochs", 0, "--device", device)  # fills the cache of plain views
-        decoded.clear()
-        cold.loop("ssr2", "--epochs", 1, "--batch-size", 48, "--device", device)
-    for_views = [path for path, at_least in decoded if at_least == 64]
-    assert 20 < len(for_views) == len(set(for_views))

@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md, pasted into a copy of the checkout as the page says."""
+"""The examples of docs/extending.md, pasted into a copy of the checkout as the page says. test_edits.py has its diffs."""
 
 import json
 import re
@@ -34,7 +34,7 @@ def commands_of(shell_text, folder):
 def test_every_example_runs(train, colours, tmp_path):
     page = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
     assert not re.search(r"^ {4}", re.sub(r"(?s)```.*?```", "", page), re.MULTILINE)  # no example outside a fence
-    copy, flag, term, optimizer, loop, from_python, lora, dataset = re.findall(r"(?s)```\w+\n(.*?)```", page)
+    copy, flag, term, optimizer, loop, _, from_python, lora, dataset = re.findall(r"(?s)```(?:bash|python)\n(.*?)```", page)
 
     code = copy_of_the_checkout(tmp_path / "code")
     subprocess.run(copy, shell=True, cwd=code, check=True)
@@ -42,7 +42,7 @@ def test_every_example_runs(train, colours, tmp_path):
         ("mine.py", "    knn: int", flag, 4),
         ("mine.py", "                optimizer.zero_grad()", term, 16),
         ("mine.py", "\n        for epoch in", optimizer, 8),
-        ("ssr2_vlc/features/towers.py", "        tower.to(self.device", lora, 8),
+        ("ssr2_vlc/features/towers.py", "        for note in tower.notes", lora, 8),
         ("data.py", "class MissingData(", dataset, 0),
     ]:
         edit(code / file, line, textwrap.indent(example, " " * depth) + line)

@@ -10,8 +10,7 @@ import torch
 from filelock import FileLock
 from helpers import DYING, Finished, at_once, both_scripts, command, paint_classes, parsed, refusal, snapshot, succeed
 
-from ssr2_vlc import files, losses, storage
-from ssr2_vlc.features import cache
+from ssr2_vlc import files, losses, storage, store
 
 
 @pytest.mark.parametrize(("script", "small"), [("ssr2", True), ("vlc", False)])
@@ -44,7 +43,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(script, flags, file, count,
 
     def filling(path, *parts, **options):
         seen.append(path.name)
-        if seen.count(file) == count:
+        if path.name == file and seen.count(file) >= count:
             raise OSError(errno.ENOSPC, "No space left on device", str(path))
         write(path, *parts, **options)
 
@@ -96,25 +95,28 @@ def test_a_damaged_checkpoint_is_named(damage, train):
 
 def test_a_newer_format_is_refused(train):
     file = train("ssr2").folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 4}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": storage.FORMAT + 1}))
     assert "upgrade" in refusal(train, "ssr2", out=file.parent)
 
 
-def test_damaged_cache_entries_are_rebuilt(cold, tmp_path):
-    whole, before = cold.loop("ssr2", "--seed", 0, small=True), snapshot(tmp_path / "cache")
-    for i, (file, content) in enumerate(before.items()):
-        file.write_bytes([content[:-7], bytes(len(content)), content][i % 3])
+@pytest.mark.parametrize("suffix", [".bin", ".index"])
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2 - 7], lambda b: bytes(len(b)), lambda b: b[::-1]])
+def test_damaged_cache_entries_are_rebuilt(suffix, damage, cold, tmp_path):
+    whole = cold.loop("ssr2", "--seed", 0, small=True)
+    for file, content in snapshot(tmp_path / "cache").items():
+        if file.suffix == suffix:
+            file.write_bytes(damage(content))
     assert cold.loop("ssr2", small=True).same_weights(whole)
-    plain_views = [file for file in before if file.name.endswith("-0")]  # an augmented view is rebuilt only if it is drawn
-    assert len(plain_views) == 96 and all(file.read_bytes() == before[file] for file in plain_views)
+    mended = snapshot(tmp_path / "cache")
+    assert cold.loop("ssr2", "--seed", "00", small=True).same_weights(whole) and snapshot(tmp_path / "cache") == mended
 
 
 def test_a_cache_that_would_not_fit_is_noticed_first(cold, tmp_path, monkeypatch, capsys):
     whole = cold.loop("ssr2", "--seed", 0, small=True)
     assert "caching 96 views" in capsys.readouterr().err
-    monkeypatch.setattr(cache.Store, "free_bytes", lambda self: 0)
+    monkeypatch.setattr(store.Store, "free_bytes", lambda self: 0)
     assert cold.loop("ssr2", "--cache-dir", tmp_path / "tight", small=True).same_weights(whole)
-    assert "computed afresh" in capsys.readouterr().err and not list((tmp_path / "tight").glob("tokens-*"))
+    assert "computed afresh" in capsys.readouterr().err and not list((tmp_path / "tight").glob("tokens/*/*"))
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(cold, tmp_path, capsys):

@@ -91,19 +91,17 @@ def test_each_modality_learns_the_other_s_most_confident_unlabelled_images():
         "image": torch.tensor([9, -9, 4, 3, 2, 1, -1, -2, -3, -4]) / 200,
         "text": torch.tensor([9, -9, 1, -4, 4, -1, 2, 3, -3, -2]) / 200,
     }
-    z = {modality: torch.stack([lead, 0 * lead], 1) for modality, lead in lead_of_class_0.items()}
+    logits = {modality: torch.stack([lead, 0 * lead], 1) for modality, lead in lead_of_class_0.items()}
+    outputs = [(None, {modality: x[rows] for modality, x in logits.items()}) for rows in torch.arange(10).split([2, 5, 3])]
     by_text = [-1, -1, -1, 1, 0, -1, -1, 0, 1, -1]
     by_image = [-1, -1, 0, 0, -1, -1, -1, -1, 1, 1]
-    model = model_that_reads_logits_off_its_input(2)
-    run = SimpleNamespace(settings=Settings(), pool=SimpleNamespace(labels=labels))
-    views = SimpleNamespace(embed_pool=lambda tails: z)
     for epoch, expected in {
         10: {},
         11: {"image": by_text},
         15: {"image": by_text},
         16: {"image": by_text, "text": by_image},
     }.items():
-        pseudo_labels = train_ssr2.CoTeaching(run, model, views).pseudo_labels(epoch)
+        pseudo_labels = train_ssr2.co_teach(outputs, labels, 2, epoch)
         assert {modality: x.tolist() for modality, x in pseudo_labels.items()} == expected
 
 
@@ -112,10 +110,10 @@ def test_the_vote_averages_probabilities_without_a_temperature():
     z = {"image": torch.tensor([[0.6, 0.5, -0.6]]), "text": torch.tensor([[-0.6, 0.5, 0.55]])}
     model = model_that_reads_logits_off_its_input(3)
     clusters, confidence = models.vote(model.classifiers, z, {"image": 0.5, "text": 0.5})
-    assert clusters.tolist() == [1]
+    assert clusters.tolist() == train_ssr2.vote(z).tolist() == [1]
     assert confidence.item() == pytest.approx((1 / (1 + np.exp(2.5)) + 1 / (1 + np.exp(1.25))) / 2, abs=1e-5)
     for trust, winner in [({"image": 0.9, "text": 0.1}, 0), ({"image": 0.1, "text": 0.9}, 2)]:
-        assert models.vote(model.classifiers, z, trust, adaptive.Teacher.temperature)[0].tolist() == [winner]
+        assert adaptive.Teacher.predict(SimpleNamespace(trust=trust), z).tolist() == [winner]
 
 
 def test_an_image_s_words_change_between_epochs_and_not_within_one(train):
@@ -150,8 +148,8 @@ def test_frozen_patches_start_as_the_exact_step_and_differ_only_in_the_block_s_g
         tokens = tower.tail.all_tokens(tower.trunk(pixels))
         return model.image(torch.cat([tokens[:, :1], tokens[:, 1:].detach()], 1))
 
-    exact = step(lambda: model(tower.encode(pixels, torch.float32))[1])
-    fast = step(lambda: model(tower.with_frozen_patches().encode(pixels, torch.float32))[1])
+    exact = step(lambda: model(tower.frozen_trunk(torch.float32)(pixels))[0])
+    fast = step(lambda: model(tower.with_frozen_patches().frozen_trunk(torch.float32)(pixels))[0])
     torch.testing.assert_close(fast, step(with_detached_patches), atol=1e-4, rtol=1e-3)
     torch.testing.assert_close(fast[0], exact[0])
     differing = {name for name, grad in exact[1].items() if not torch.allclose(grad, fast[1][name], atol=1e-4)}

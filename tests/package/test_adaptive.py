@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import mahalanobis
 
+import train_vlc
 from ssr2_vlc import adaptive, cluster, data, training
 from ssr2_vlc.encoders.loading import load_tower
 from ssr2_vlc.eval import cluster_accuracy
 from ssr2_vlc.inputs import images
-from ssr2_vlc.run import selection
 
 
 def test_adaptive_training_moves_away_from_its_start(train):
@@ -127,4 +127,4 @@ def test_the_adaptive_recipe_trains_on_every_label(train):
 
 def test_holding_out_leaves_every_class_a_label():
     labels = torch.tensor([0, 1, 1, -1, *[2] * 10])
-    assert labels[selection.hold_out(labels, 0)].tolist() == [2, 2]
+    assert labels[train_vlc.hold_out(labels, 0)].tolist() == [2, 2]

@@ -23,6 +23,7 @@ from helpers import LAYERS, refusal, roughen, save_clip, unit
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from pretend import pretend
 from safetensors.torch import load_file, save_file
 
 from ssr2_vlc import data, storage, upgrade
@@ -491,3 +492,51 @@ def tokenize(weights):
 def test_the_quick_tokenizer_is_clip_s(tokenize, text):
     row = clip.tokenize([text], truncate=True)[0].tolist()
     assert tokenize([text]) == [row[: row.index(49407) + 1]]
+
+
+@pytest.mark.parametrize("kind", ["image", "text"])
+def test_folding_quick_gelu_changes_no_output_and_no_fingerprint(kind, zoo):
+    plain, folded = (load_tower(str(zoo / "deep-clip.pt"), kind) for _ in range(2))
+    inputs = parts._example(plain)
+    torch.testing.assert_close(folded.to(torch.device("cpu")).trunk(inputs), plain.trunk(inputs), atol=1e-5, rtol=1e-5)
+    assert not torch.equal(folded.trunk.blocks[0].fc1.weight, plain.trunk.blocks[0].fc1.weight)
+
+    rounded = load_tower(str(zoo / "deep-clip.pt"), kind).to(torch.device("cpu"), "bf16")
+    for layer in plain.trunk.blocks.modules():  # as the releases did
+        if isinstance(layer, torch.nn.Linear):
+            layer.bfloat16()
+    assert rounded.trunk.weights == fingerprint(plain.trunk) != folded.trunk.weights
+
+
+@pytest.mark.parametrize(("offset", "dtype"), [(0, torch.bfloat16), (300, torch.float32)])
+def test_a_gpu_s_residual_stream_has_16_bits_only_where_that_is_near_float32(offset, dtype, weights):
+    """An offset of all channels changes no exact output, and takes the 16 bits for itself."""
+    tower, exact = (load_tower(str(weights / "clip.pt"), "image") for _ in range(2))
+    tower.trunk.stem[-1].bias.data += offset
+    pixels = torch.from_numpy(np.stack([data.view(smooth_photo(), 32)]))
+    with pretend():
+        tower.to(torch.device("cuda"), "bf16")
+        ours = tower.tail(tower.trunk(pixels.to("cuda"))).cpu()
+    assert tower.trunk.residual_dtype == dtype and F.cosine_similarity(ours, exact.tail(exact.trunk(pixels))) > 0.999
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize(
+    ("name", "kind"), [(name, "image") for name in WITH_TEXT + WITHOUT_TEXT] + [(name, "text") for name in [*WITH_TEXT, "bert"]]
+)
+def test_a_replayed_trunk_gives_what_a_called_one_does(name, kind, weights, zoo):
+    (path,) = (folder / name for folder in (weights, zoo) if (folder / name).exists())
+    tower = load_tower(str(path), kind).to(torch.device("cuda"), "bf16")
+    replayed, example = tower.frozen_trunk(torch.float32), parts._example(tower)[0].cuda()
+    batches = [torch.randint(5, 30, (rows, *example.shape)).to(example) for rows in (2, 3) * 5]
+    batches = [(x,) if kind == "image" or tower.padded else (x, (x > 9).index_fill(1, x.new_zeros(1), True)) for x in batches]
+    outputs = [replayed(*inputs) for inputs in batches]
+    assert len(replayed._captured) == 2
+    torch.testing.assert_close(outputs, [tower.trunk(*inputs) for inputs in batches])
+
+
+def test_a_run_builds_its_clip_once_and_draws_no_weights_for_it(train, monkeypatch):
+    devices, build = [], clip.model.build_model
+    monkeypatch.setattr(clip.model, "build_model", lambda state: devices.append(torch.empty(0).device.type) or build(state))
+    train("ssr2", "--retriever", "backbone")
+    assert devices == ["meta"]

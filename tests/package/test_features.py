@@ -1,7 +1,5 @@
 """Cached images, prompts and shortlists."""
 
-import random
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,15 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import unit
-from hypothesis import given
-from hypothesis import strategies as st
-from PIL import Image
 from pretend import pretend
 
 from ssr2_vlc import data
 from ssr2_vlc.encoders import loading
 from ssr2_vlc.encoders.loading import load_tower
-from ssr2_vlc.features import gpu_images, retrieval, shortlist
+from ssr2_vlc.features import retrieval, shortlist
 from ssr2_vlc.features.text import TextTrunk
 from ssr2_vlc.features.towers import Features
 from ssr2_vlc.inputs import images
@@ -54,9 +49,6 @@ def test_the_prompt_table_holds_each_image_s_nearest_entries_in_rank_order(text,
     torch.testing.assert_close(prompts.embed(tower.tail), by_hand, atol=1e-4, rtol=0)
 
 
-CPU = torch.device("cpu")
-
-
 @pytest.mark.parametrize(("all_tokens", "batch_size"), [(False, 128), (True, 256)])
 def test_cub_with_four_views_fits_a_24_gb_gpu(all_tokens, batch_size):
     view = torch.empty(197, 768, dtype=torch.bfloat16)  # under CLIP ViT-B/16
@@ -69,38 +61,20 @@ def test_cub_with_four_views_fits_a_24_gb_gpu(all_tokens, batch_size):
 def test_the_gpu_holds_all_kept_views_or_the_plain_ones_or_none(kept, room, resident, weights, colours, tmp_path, monkeypatch):
     files = data.list_images(colours / "test")
     pool = images.Images(files, [images.content_hash(file) for file in files], torch.zeros(len(files)))
-    rows = torch.tensor([[3, 2**30], [5, 0], [3, kept], [20, 0], [9, 2**31]])
+    rows = np.array([[3, 2**30], [5, 0], [3, kept], [20, 0], [9, 2**31]])
     monkeypatch.setattr(Features, "_room_on_gpu", lambda self, example, all_tokens: room * len(files) * example.nbytes)
 
     def tokens(device):
         flags = {"image_encoder": str(weights / "dino"), "precision": "fp32", "cache_dir": str(tmp_path)}
         chosen = Features(Settings(device=device, **flags))
         views = chosen.image_tokens(chosen.tower("image"), pool, kept)
-        return views, next(views.stream([rows])).cpu()
+        chosen.hold_on_gpu(views)
+        return views, next(views.loader().stream([rows]))[0].cpu()
 
     with pretend():
         views, ours = tokens("cuda")
     assert (None if views.resident is None else views.resident.shape[1]) == resident
-    torch.testing.assert_close(ours, tokens("cpu")[1], atol=0.01, rtol=0)
-
-
-@given(st.integers(0, 10**6), st.sampled_from([0, 0.4]), st.booleans(), st.sampled_from([2, 3]))
-def test_the_gpu_cuts_the_views_that_pillow_does(seed, jitter, squash, resample):
-    rng = np.random.default_rng(seed)
-    sizes = [rng.integers(10, 96, 2), rng.integers(10, 96, 2), rng.integers(150, 300, 2)]  # the last is shrunk on the host
-    sources = [
-        np.asarray(Image.fromarray(rng.integers(30, 226, (4, 5, 3), dtype=np.uint8)).resize(tuple(size))) for size in sizes
-    ]
-    photos, slots = [gpu_images.decode(source, 32) for source in sources], [0, 1, 2, 1]
-    cuts = [
-        (slot, data.draw_augmentation(photos[slot].size, random.Random(seed + i), jitter, squash, 1))
-        for i, slot in enumerate(slots)
-    ]
-    with ThreadPoolExecutor(1) as pool:
-        ours = torch.cat(list(gpu_images.cut(gpu_images.lay_out(photos, cuts, CPU, pool), 32, resample, CPU, 3))).numpy()
-    for i, slot in enumerate(slots):
-        theirs = data.view(Image.fromarray(sources[slot]), 32, random.Random(seed + i), jitter, squash, 1, resample)
-        assert np.abs(ours[i] - theirs.astype(int)).mean() < 1
+    torch.testing.assert_close(ours, tokens("cpu")[1])
 
 
 @pytest.mark.parametrize("name", ["clip.pt", "hub-clip", "bert", "siglip"])
@@ -114,7 +88,7 @@ def test_padding_to_fixed_shapes_changes_no_embedding(name, weights):
         trunk.keep(texts[:3])
         tokens = trunk(texts)
         torch.testing.assert_close(tokens.through(tower.tail).cpu(), expected, atol=2e-3, rtol=0)
-    assert {group.shape[1] for group, _ in tokens.groups} <= set(trunk.widths) and device.outside.ops["embedding"]
+    assert {group.shape[1] for group, _ in tokens.groups} <= set(trunk.planner.widths) and device.outside.ops["embedding"]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,6 +1,7 @@
 """Image files as cameras, scanners and editors really write them."""
 
 import io
+import random
 import struct
 import threading
 import time
@@ -190,7 +191,7 @@ def test_damaged_bytes_give_a_picture_or_a_named_skip(samples, tmp_path_factory,
     file.write_bytes(content[: int(kept * len(content))])
     good, _, skipped = photos.readable([str(file)])
     if good:
-        assert data.view(images.load_image(str(file)), 32, images.view_rng("", 1)).shape == (32, 32, 3)
+        assert data.view(images.load_image(str(file)), 32, random.Random(1)).shape == (32, 32, 3)
     else:
         assert [path for path, reason in skipped if reason] == [str(file)]
 

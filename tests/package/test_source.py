@@ -9,10 +9,8 @@ import predict
 from ssr2_vlc import eval as tables
 
 HASH = """
-import runpy, sys
 from pathlib import Path
-from ssr2_vlc.run import source
-runpy.run_path({0!r})
+from ssr2_vlc import source
 print(source.code_hash(Path({0!r}).resolve()))
 """
 
@@ -21,7 +19,12 @@ print(source.code_hash(Path({0!r}).resolve()))
 def checkout(tmp_path_factory):
     """In which train_ssr2.py imports a module of the user's, which imports another."""
     folder = copy_of_the_checkout(tmp_path_factory.mktemp("source") / "checkout")
-    edit(folder / "train_ssr2.py", "import torch\n", "import torch\nfrom adaptive_loss import WEIGHT\n")
+    edit(
+        folder / "train_ssr2.py",
+        "import torch\n",
+        "import torch\nfrom adaptive_loss import WEIGHT\nfrom ssr2_vlc import myloss\n",
+    )
+    (folder / "myloss.py").write_text("POWER = 1")
     (folder / "adaptive_loss.py").write_text("from mine.values import WEIGHT")
     (folder / "mine").mkdir()
     (folder / "mine/values.py").write_text("WEIGHT = 1")
@@ -35,6 +38,7 @@ def checkout(tmp_path_factory):
         ([("train_ssr2.py", "MUTUAL = 16", "MUTUAL = 17")], True),
         ([("losses.py", "compression = 2 * compression", "compression = 3 * compression")], True),
         ([("ssr2_vlc/discovery/space.py", "NEIGHBOURS = 6", "NEIGHBOURS = 7")], True),
+        ([("myloss.py", "POWER = 1", "POWER = 2")], True),
         ([("mine/values.py", "WEIGHT = 1", "WEIGHT = 2")], True),
         (
             [
@@ -67,6 +71,7 @@ def test_runs_of_other_code_are_kept_apart_and_a_flag_that_has_gone_is_passed_ov
     for name in ("config.json", "results.json"):
         edit(folders[1] / name, '"epochs": 2,', '"epochs": 2, "gamma": 1.0,', count=1)
         edit(folders[2] / name, finished[2].results["code"], "00000000")
+        edit(folders[2] / name, finished[2].results["library"], "11111111")  # as after an upgrade
     assert seeds_by_row(*folders) == ["0 1", "2"] and seeds_by_row(*folders, "--mix-code") == ["0 1 2"]
 
     out = tmp_path / "new.csv"
@@ -78,7 +83,7 @@ def test_runs_of_other_code_are_kept_apart_and_a_flag_that_has_gone_is_passed_ov
     assert "trained with other code" in capsys.readouterr().err
 
 
-def test_going_on_after_an_edit_warns_and_records_both_versions(train, capsys):
+def test_going_on_in_a_named_folder_after_an_edit_warns_and_records_both_versions(train, capsys):
     first = train("ssr2")
     (first.folder / "results.json").unlink()
     edit(first.folder / "config.json", first.results["code"], "00000000")

@@ -1,7 +1,6 @@
 """Unusable GPUs, the cores that are ours, and several processes."""
 
 import os
-import threading
 import warnings
 from types import SimpleNamespace
 
@@ -38,19 +37,21 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_told_its_own_build(capability, b
 
 
 @pytest.mark.parametrize(("name", "local_rank", "index"), [("cuda:2", 0, 2), ("cuda", 3, 3), ("cuda:4", 1, 5)])
-def test_a_process_and_its_thread_ahead_work_on_their_own_gpu(name, local_rank, index, monkeypatch):
-    current = {}  # each thread's GPU, as CUDA keeps it
+def test_a_process_works_on_its_own_gpu(name, local_rank, index, monkeypatch):
+    current = []
     monkeypatch.setenv("LOCAL_RANK", str(local_rank))
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: current.update({threading.get_ident(): device.index}))
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
     monkeypatch.setattr(torch, "ones", lambda n, device: SimpleNamespace(device=device))
+    assert [system.choose_device(name)] == current == [torch.device("cuda", index)]
 
-    def work(item):
-        return item, threading.get_ident(), current.get(threading.get_ident(), 0)
 
-    device = system.choose_device(name)
-    items, threads, gpus = zip(*system.ahead(work, range(5), device), strict=True)
-    assert device == torch.device("cuda", index) and current[threading.get_ident()] == index
-    assert items == (0, 1, 2, 3, 4) and threading.get_ident() not in threads and set(gpus) == {index}
+def test_memory_keeps_to_a_scheduler_s_and_a_container_s_limit(monkeypatch):
+    monkeypatch.setattr(system.Path, "read_text", lambda _: str(2**30))
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "2000")
+    assert system.memory() == 2**30
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "100")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert system.memory() == 25 * 2**20
 
 
 def test_workers_keep_to_a_scheduler_s_limit(monkeypatch):

@@ -11,20 +11,45 @@ from helpers import both_scripts, parsed
 
 from ssr2_vlc import training
 from ssr2_vlc.encoders import loading
+from ssr2_vlc.features.loader import Input, Loader
 from ssr2_vlc.run import experiment
 from ssr2_vlc.run.folder import Folder
+from ssr2_vlc.run.state import State
 from train_ssr2 import Settings
 
 
+def batches_of(settings, count):
+    """Whose tokens are their rows."""
+    pool = Loader([Input(lambda rows: rows, torch.from_numpy)], count, torch.device("cpu"))
+    return training.Batches(settings, SimpleNamespace(images=SimpleNamespace(pool=pool), gives_pixels=False, text=None))
+
+
 def test_no_earlier_batch_is_kept_in_memory():
-    draws = training.draw_epoch(Settings(batch_size=2), torch.tensor([0, -1] * 5), epoch=0)
-    images = SimpleNamespace(stream=lambda batches: (rows.float() for rows in batches))
     seen = []
-    for batch in training.batches(draws, torch.zeros(10), images):
-        assert torch.equal(batch.tokens, draws[len(seen)].rows.float())
+    for batch in batches_of(Settings(batch_size=2), 10).epoch(0, torch.tensor([0, -1] * 5)):
         assert all(tokens() is None for tokens in seen)
         seen.append(weakref.ref(batch.tokens))
     assert len(seen) == 5
+
+
+def test_an_epoch_has_its_own_draws_whatever_came_before():
+    settings, labels = Settings(batch_size=2, epochs=4), torch.tensor([0, -1] * 5)
+    batches = batches_of(settings, 10)
+
+    def check(epoch, steps=5, **drawing):
+        draws = training.draw_epoch(settings, labels, epoch, **drawing)
+        for draw, batch in zip(draws[:steps], batches.epoch(epoch, labels, **drawing), strict=steps == 5):
+            assert batch.tokens.tolist() == draw.rows.tolist() and batch.labels.equal(labels[batch.images])
+
+    check(0)
+    check(1, steps=2)  # left early
+    check(2)
+    labels[1] = 0
+    check(3)
+    check(1)
+    check(2, plain_first=True)
+    check(3, plain_first=True)
+    check(4, plain_first=True)
 
 
 @pytest.mark.parametrize("cosine_encoder", [False, True])
@@ -89,7 +114,7 @@ def test_any_optimiser_goes_on_from_a_checkpoint_as_if_unbroken(kind, tmp_path):
     folder = Folder(Settings(out=str(tmp_path), given=("out",)), mock.Mock())
     unbroken, resumed = fresh(), fresh()
     train(*unbroken, range(2))
-    folder.checkpoint(2, *unbroken)
+    folder.checkpoint(2, State(*unbroken, [], torch.device("cpu")))
     train(*unbroken, range(2, 4))
-    train(*resumed, range(folder.resume(*resumed), 4))
+    train(*resumed, range(folder.resume(State(*resumed, [], torch.device("cpu"))), 4))
     assert torch.equal(resumed[0].weight, unbroken[0].weight)

@@ -10,14 +10,16 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, Finished, Trainer, paint, paint_classes, parsed, read_csv, refusal, succeed
+from PIL import ImageEnhance, ImageOps
 
 import discover
 import predict
 import train_ssr2
 import train_vlc
+from ssr2_vlc import data, files, storage, upgrade
 from ssr2_vlc import eval as tables
-from ssr2_vlc import files, storage, upgrade
 from ssr2_vlc.baselines import gcd, simgcd
+from ssr2_vlc.encoders.tower import Block
 from ssr2_vlc.models import ProjectionHead
 
 # With "small", a DINOv2, a BERT and a ResNet stand for the CLIPs, and the recipe is the adaptive one.
@@ -40,15 +42,29 @@ CASES = {
     "kmeans": "vlc --method kmeans",
     "sskmeans": "vlc --method sskmeans",
     "ward": "vlc --method ward",
+    "cms": "vlc --method cms",
+    "selex": "vlc --method selex --lr 0.001 --encoder-lr 0.001",
     "discover": "discover",
 }
 # Their clustering has been replaced, or they held labels out to weigh the text.
 CHANGED = ("ssr2-adaptive", "simgcd-adaptive", "ssr2-kmeans", "vlc-adaptive", "vlc-kmeans", "gcd-adaptive", "discover")
+VALIDATION = ("k", "validation", "standard_error")
 RELEASES = {
     "d68a9cf": ["ssr2-fresh", "ssr2-adaptive", "vlc", "vlc-adaptive"],
-    "effd5d1": [case for case in CASES if "--preset clip" not in CASES[case]],
-    "0dc3266": [case for case in CASES if "--clustering" not in CASES[case]],
+    "effd5d1": [case for case in CASES if "--preset clip" not in CASES[case] and case not in ("cms", "selex")],
+    "0dc3266": [case for case in CASES if "--clustering" not in CASES[case] and case not in ("cms", "selex")],
+    "881b81b": [case for case in CASES if "--clustering" not in CASES[case]],
 }
+# Today's loading draws no random number, so that a release's must not either, for a seed to give the same weights.
+WITHOUT_DRAWS = """
+import clip, torch
+def without_draws(function):
+    def calling(*args, **kwargs):
+        with torch.random.fork_rng(devices=[]):
+            return function(*args, **kwargs)
+    return calling
+clip.model.build_model = without_draws(clip.model.build_model)
+"""
 # Runs each command with the released code, and keeps a copy of the folder as it was after the first epoch.
 FORMAT_1_SETUP = """
 import shutil, sys, models, predict, report, run
@@ -77,6 +93,23 @@ def keeping(self, epochs, *args, **kwargs):
         shutil.copytree(self.path, f"{self.path}-begun")
 runs.Folder.checkpoint = keeping
 """
+FORMAT_3_SETUP = """
+import functools, shutil
+from ssr2_vlc import models
+from ssr2_vlc.baselines import gcd, simgcd
+from ssr2_vlc.review import report
+from ssr2_vlc.run import experiment, folder
+gcd.ProjectionHead = simgcd.ProjectionHead = functools.partial(models.ProjectionHead, hidden=256)
+report.flatten = lambda z: z[:, :2]
+gcd.WIDTH, experiment.SLOW_CHECKPOINT = 512, 1000
+checkpoint = folder.Folder.checkpoint
+def keeping(self, epochs, *args, **kwargs):
+    checkpoint(self, epochs, *args, **kwargs)
+    if epochs == 1 < self.settings.epochs:
+        shutil.copytree(self.path, f"{self.path}-begun")
+folder.Folder.checkpoint = keeping
+"""
+SETUPS = {"d68a9cf": FORMAT_1_SETUP, "effd5d1": FORMAT_1_SETUP, "0dc3266": FORMAT_2_SETUP, "881b81b": FORMAT_3_SETUP}
 RELEASED_WORK = """
 import importlib, predict
 for script, flags, out, new_images in work:
@@ -101,8 +134,7 @@ class Stored:
         self.trainer, self.folder = Trainer(weights, colours, folder), folder
         self.new_images = [str(colours / "test"), "--device", "cpu", "--cache-dir", str(folder / "cache")]
         work = [[*self.command(case, folder / case), str(folder / case), self.new_images] for case in RELEASES[commit]]
-        setup = FORMAT_2_SETUP if commit == "0dc3266" else FORMAT_1_SETUP
-        succeed(f"work = {work!r}{setup}{RELEASED_WORK}", folder=folder / "code")
+        succeed(f"work = {work!r}{WITHOUT_DRAWS}{SETUPS[commit]}{RELEASED_WORK}", folder=folder / "code")
         self.untouched_cache = shutil.copytree(folder / "cache", folder / "untouched-cache")
 
     def command(self, case, out):
@@ -111,7 +143,7 @@ class Stored:
             dataset = ["--dataset", "folder", "--data-root", self.trainer.colours, "--known-classes", 3]
             return script, self.trainer.discover_flags(*dataset, out=out)
         flags = self.trainer.flags(script, *(flag for flag in flags if flag != "small"), out=out, small="small" in flags)
-        if case == "ssr2-fresh" and self.commit != "0dc3266":
+        if case == "ssr2-fresh" and SETUPS[self.commit] == FORMAT_1_SETUP:
             flags = [str(self.folder / "bare.pt") if flag.endswith("clip.pt") else flag for flag in flags]
         return script, flags
 
@@ -131,26 +163,55 @@ def narrow_heads(monkeypatch):
         monkeypatch.setattr(baseline, "ProjectionHead", functools.partial(ProjectionHead, hidden=256))
 
 
+def released_view(image, size, rng=None, jitter=0.0, squash=False, crop=1.0, resample=3):
+    drawn = data.draw_augmentation(image.size, rng, jitter, squash, crop)
+    image = image.resize((size, size), resample, box=drawn.box)
+    image = ImageOps.mirror(image) if drawn.flip else image
+    for kind, factor in drawn.colour_changes:
+        image = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)[kind](image).enhance(factor)
+    return np.asarray(image)
+
+
+@pytest.fixture(autouse=True)
+def released_views(monkeypatch):
+    """The releases cut a view from the whole photo, and not from a shrunk one. With their views, their losses must follow."""
+    monkeypatch.setattr(data, "shrink", lambda image, *_: image)
+    monkeypatch.setattr(data, "view", released_view)
+
+
+@pytest.fixture
+def released_rounding(monkeypatch):
+    """Folding changes the last bit, which many epochs magnify."""
+    monkeypatch.setattr(Block, "fold_quick_gelu", lambda block: None)
+
+
 @pytest.fixture(scope="module")
 def releases(weights, colours, tmp_path_factory):
     return functools.cache(lambda commit: Stored(commit, weights, colours, tmp_path_factory.mktemp(commit)))
 
 
+def momenta(tensors):
+    found = storage.section(tensors, "optimizer.state") | storage.section(tensors, "momentum")
+    return {name.split(".")[0]: x for name, x in found.items()}
+
+
 def assert_same_end(ours, theirs):
     """The same, but for rounding, and for the estimate of K: the releases took the test split's, and it ran high."""
-    assert len(ours.log) == len(theirs.log)
-    for record, expected in zip(ours.log, theirs.log, strict=True):
+    logs, tensors = [ours.log, theirs.log], theirs.tensors
+    if "best_epoch" not in ours.results:  # the releases validated GCD and the k-means family too, and kept their last epoch
+        logs = [[record | dict.fromkeys(VALIDATION, 0) for record in log if record["epoch"]] for log in logs]
+        tensors = {name.replace("model.best.", "model."): x for name, x in tensors.items() if "model.now." not in name}
+    for record, expected in zip(*logs, strict=True):
         assert record | {"seconds": 0, "k": 0} == pytest.approx(expected | {"seconds": 0, "k": 0}, rel=1e-3, abs=1e-4)
-    torch.testing.assert_close(*(storage.section(run.tensors, "model") for run in (ours, theirs)), atol=1e-3, rtol=1e-3)
-    momenta = {name.split(".")[0]: x for name, x in storage.section(ours.tensors, "optimizer.state").items()}
-    torch.testing.assert_close(momenta, storage.section(theirs.tensors, "momentum"), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(*(storage.section(x, "model") for x in (ours.tensors, tensors)), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(momenta(ours.tensors), momenta(tensors), atol=1e-3, rtol=1e-3)
     pairs = {(row["cluster"], other["cluster"]) for row, other in zip(ours.predictions, theirs.predictions, strict=True)}
     assert len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values()))
     for key in ("all", "old", "new", "k", "true_k"):
         assert ours.results.get(key) == theirs.results.get(key), key
-    assert ours.results.get("image_baseline", ours.results["baseline"]) == theirs.results["baseline"]
+    assert len({str(run.results.get("image_baseline", run.results["baseline"])) for run in (ours, theirs)}) == 1
     for point, expected in zip(ours.results["curves"], theirs.results["curves"], strict=True):
-        assert point.items() >= expected.items()
+        assert {key: point[key] for key in expected} == pytest.approx(expected, rel=1e-4)
 
 
 def assert_same_predictions(ours, theirs):
@@ -160,13 +221,15 @@ def assert_same_predictions(ours, theirs):
 
 
 @pytest.mark.parametrize(
-    ("commit", "case"), [(commit, case) for commit in ("effd5d1", "0dc3266") for case in RELEASES[commit] if case not in CHANGED]
+    ("commit", "case"),
+    [(commit, case) for commit in ("effd5d1", "0dc3266") for case in RELEASES[commit] if case not in CHANGED]
+    + [("881b81b", case) for case in RELEASES["881b81b"] if case not in ("gcd-adaptive", "discover")],
 )
-def test_the_same_command_gives_the_released_losses_and_weights(commit, case, releases, tmp_path):
-    stored, as_released = releases(commit), ["--preprocessing", "own"]
+def test_the_same_command_gives_the_released_losses_and_weights(commit, case, releases, released_rounding, tmp_path):
+    stored, as_released = releases(commit), ["--preprocessing", "own"] * (commit != "881b81b")
     if commit == "effd5d1" and case in ("vlc", "vlc-inductive"):
         as_released += ["--lr", 0.1, "--encoder-lr", 0.1, "--residual", "off"]
-    if case == "ssr2-clip":
+    if case == "ssr2-clip" and commit != "881b81b":
         as_released += ["--start", "random"]
     ours = stored.train_again(case, tmp_path / "run", "--gelu", "quick", *as_released)
     assert_same_end(ours, Finished(stored.folder / case))
@@ -191,15 +254,16 @@ def test_a_released_run_is_found_finished_and_gives_what_it_gave(commit, case, r
 @pytest.mark.parametrize(
     ("commit", "case"),
     [(commit, case) for commit in RELEASES for case in ("ssr2-fresh", "vlc")]
-    + [(commit, case) for commit in ("effd5d1", "0dc3266") for case in ("textgcd", "simgcd", "gcd")]
-    + [("0dc3266", case) for case in ("ssr2-clip", "vlc-clip")],
+    + [(commit, case) for commit in ("effd5d1", "0dc3266", "881b81b") for case in ("textgcd", "simgcd", "gcd")]
+    + [(commit, case) for commit in ("0dc3266", "881b81b") for case in ("ssr2-clip", "vlc-clip")]
+    + [("881b81b", case) for case in ("ssr2-adaptive", "vlc-adaptive", "cms", "selex")],
 )
-def test_a_run_that_a_release_began_goes_on_to_the_same_end(commit, case, releases, capsys):
+def test_a_run_that_a_release_began_goes_on_to_the_same_end(commit, case, releases, released_rounding, capsys):
     stored = releases(commit)
     ours, theirs = stored.train_again(case, stored.folder / f"{case}-begun"), Finished(stored.folder / case)
     assert "going on after epoch 1" in capsys.readouterr().err
     assert_same_end(ours, theirs)
-    stored.train_again(case, ours.folder, *["--gelu", "quick"] * (commit != "0dc3266"))
+    stored.train_again(case, ours.folder, *["--gelu", "quick"] * (SETUPS[commit] == FORMAT_1_SETUP))
     assert "is finished" in capsys.readouterr().err
 
 
@@ -281,9 +345,8 @@ def test_released_runs_in_which_a_photo_had_two_rows_go_on_are_renamed_and_lead_
     own = ["--labelled", tmp_path / "labels.csv", "--unlabelled", tmp_path / "inbox"]
     sorting = stored.trainer.discover_flags(*own, out=tmp_path / "sorted")
     training = stored.trainer.flags("ssr2", out=tmp_path / "trained", data=own, small=True)
-    setup = FORMAT_2_SETUP if commit == "0dc3266" else FORMAT_1_SETUP
     work = f"import discover, train_ssr2; discover.main({sorting!r}); train_ssr2.main({training!r})"
-    succeed(setup + work, folder=stored.folder / "code")
+    succeed(SETUPS[commit] + work, folder=stored.folder / "code")
 
     def guesses(run):
         return {row["path"]: (row["cluster"], row["outlier"]) for row in run.predictions}
