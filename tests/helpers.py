@@ -150,7 +150,8 @@ class Trained:
     def __init__(self, folder):
         self.folder = folder
         self.log = [json.loads(line) for file in folder.glob("log.jsonl") for line in file.read_text().splitlines()]
-        self.tensors = storage.load(folder / storage.CHECKPOINT)[0]
+        stored = storage.load(folder / storage.CHECKPOINT)[0]
+        self.tensors = {name: x for name, x in stored.items() if not name.startswith("random.")}
 
     def same_weights(self, other):
         same_names = self.tensors.keys() == other.tensors.keys()

@@ -7,6 +7,7 @@ import json
 import pickle
 import shutil
 import warnings
+from unittest import mock
 from pathlib import Path
 
 import clip
@@ -187,8 +188,8 @@ def compare(name, kind, size=32, splits=True, blocks=1, lora=False):
         ours = tower.tail(tokens)
         torch.testing.assert_close(tower.tail.all_tokens(tokens)[:, 0], ours, atol=1e-4, rtol=1e-4)
     else:
-        trunk = TextTrunk(tower, "fp32")
-        trunk.dtype = torch.float32
+        with mock.patch("ssr2_vlc.features.text.sixteen_bits", return_value=torch.float32):
+            trunk = TextTrunk(tower, "fp32")
         trunk.keep(TEXTS[:2])
         ours = trunk(TEXTS).through(tower.tail)
 

@@ -16,7 +16,7 @@ import discover
 import predict
 import train_ssr2
 import train_vlc
-from ssr2_vlc import data, files, storage, upgrade
+from ssr2_vlc import data, files, losses, storage, upgrade
 from ssr2_vlc import eval as tables
 from ssr2_vlc.baselines import gcd, simgcd
 from ssr2_vlc.encoders.tower import Block
@@ -56,7 +56,8 @@ RELEASES = {
     "881b81b": [case for case in CASES if "--clustering" not in CASES[case]],
 }
 # Today's loading draws no random number, so that a release's must not either, for a seed to give the same weights.
-WITHOUT_DRAWS = """
+# Co-teaching's sharp softmax rounds many rows to 1 in float32, and the last bit would decide among them.
+COMPARABLE = """
 import clip, torch
 def without_draws(function):
     def calling(*args, **kwargs):
@@ -64,6 +65,10 @@ def without_draws(function):
             return function(*args, **kwargs)
     return calling
 clip.model.build_model = without_draws(clip.model.build_model)
+
+import train_ssr2
+select = train_ssr2.losses.select_confident
+train_ssr2.losses.select_confident = lambda blocks, *rest: select((x.double() for x in blocks), *rest)
 """
 # Runs each command with the released code, and keeps a copy of the folder as it was after the first epoch.
 FORMAT_1_SETUP = """
@@ -134,7 +139,7 @@ class Stored:
         self.trainer, self.folder = Trainer(weights, colours, folder), folder
         self.new_images = [str(colours / "test"), "--device", "cpu", "--cache-dir", str(folder / "cache")]
         work = [[*self.command(case, folder / case), str(folder / case), self.new_images] for case in RELEASES[commit]]
-        succeed(f"work = {work!r}{WITHOUT_DRAWS}{SETUPS[commit]}{RELEASED_WORK}", folder=folder / "code")
+        succeed(f"work = {work!r}{COMPARABLE}{SETUPS[commit]}{RELEASED_WORK}", folder=folder / "code")
         self.untouched_cache = shutil.copytree(folder / "cache", folder / "untouched-cache")
 
     def command(self, case, out):
@@ -183,6 +188,8 @@ def released_views(monkeypatch):
 def released_rounding(monkeypatch):
     """Folding changes the last bit, which many epochs magnify."""
     monkeypatch.setattr(Block, "fold_quick_gelu", lambda block: None)
+    add = losses.MostConfident.add
+    monkeypatch.setattr(losses.MostConfident, "add", lambda self, logits: add(self, logits.double()))
 
 
 @pytest.fixture(scope="module")
@@ -195,15 +202,19 @@ def momenta(tensors):
     return {name.split(".")[0]: x for name, x in found.items()}
 
 
-def assert_same_end(ours, theirs):
-    """The same, but for rounding, and for the estimate of K: the releases took the test split's, and it ran high."""
+def assert_same_end(ours, theirs, same_numbers=True):
+    """The same, but for rounding, and for the estimate of K: the releases took the test split's, and it ran high.
+
+    Without `same_numbers`, the new classes may be in another order: a clustering's follows the embeddings' last bits.
+    """
     logs, tensors = [ours.log, theirs.log], theirs.tensors
     if "best_epoch" not in ours.results:  # the releases validated GCD and the k-means family too, and kept their last epoch
         logs = [[record | dict.fromkeys(VALIDATION, 0) for record in log if record["epoch"]] for log in logs]
         tensors = {name.replace("model.best.", "model."): x for name, x in tensors.items() if "model.now." not in name}
     for record, expected in zip(*logs, strict=True):
         assert record | {"seconds": 0, "k": 0} == pytest.approx(expected | {"seconds": 0, "k": 0}, rel=1e-3, abs=1e-4)
-    torch.testing.assert_close(*(storage.section(x, "model") for x in (ours.tensors, tensors)), atol=1e-3, rtol=1e-3)
+    compared = "model" if same_numbers else "model.tails"
+    torch.testing.assert_close(*(storage.section(x, compared) for x in (ours.tensors, tensors)), atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(momenta(ours.tensors), momenta(tensors), atol=1e-3, rtol=1e-3)
     pairs = {(row["cluster"], other["cluster"]) for row, other in zip(ours.predictions, theirs.predictions, strict=True)}
     assert len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values()))
@@ -232,7 +243,7 @@ def test_the_same_command_gives_the_released_losses_and_weights(commit, case, re
     if case == "ssr2-clip" and commit != "881b81b":
         as_released += ["--start", "random"]
     ours = stored.train_again(case, tmp_path / "run", "--gelu", "quick", *as_released)
-    assert_same_end(ours, Finished(stored.folder / case))
+    assert_same_end(ours, Finished(stored.folder / case), same_numbers="start" not in ours.results)
 
 
 @pytest.mark.parametrize(("commit", "case"), [(commit, case) for commit, cases in RELEASES.items() for case in cases])
