@@ -56,8 +56,9 @@ RELEASES = {
     "881b81b": [case for case in CASES if "--clustering" not in CASES[case]],
 }
 # Today's loading draws no random number, so that a release's must not either, for a seed to give the same weights.
-# Co-teaching's sharp softmax rounds many rows to 1 in float32, and the last bit would decide among them.
-COMPARABLE = """
+# Many images have the same text here, and the last bit would decide which of them co-teaching names.
+UNTIED = "lambda x: x.double() + 1e-3 * torch.rand(x.shape, generator=torch.Generator().manual_seed(0))"
+COMPARABLE = f"""
 import clip, torch
 def without_draws(function):
     def calling(*args, **kwargs):
@@ -68,7 +69,7 @@ clip.model.build_model = without_draws(clip.model.build_model)
 
 import train_ssr2
 select = train_ssr2.losses.select_confident
-train_ssr2.losses.select_confident = lambda blocks, *rest: select((x.double() for x in blocks), *rest)
+train_ssr2.losses.select_confident = lambda blocks, *rest: select(map({UNTIED}, blocks), *rest)
 """
 # Runs each command with the released code, and keeps a copy of the folder as it was after the first epoch.
 FORMAT_1_SETUP = """
@@ -189,7 +190,7 @@ def released_rounding(monkeypatch):
     """Folding changes the last bit, which many epochs magnify."""
     monkeypatch.setattr(Block, "fold_quick_gelu", lambda block: None)
     add = losses.MostConfident.add
-    monkeypatch.setattr(losses.MostConfident, "add", lambda self, logits: add(self, logits.double()))
+    monkeypatch.setattr(losses.MostConfident, "add", lambda self, logits: add(self, eval(UNTIED)(logits)))
 
 
 @pytest.fixture(scope="module")
