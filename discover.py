@@ -21,11 +21,9 @@ __all__ = ["Discovery", "main"]
 
 def main(argv: Sequence[str] | None = None) -> None:
     from ssr2_vlc.parsing import parse  # here, so that `Discovery` comes without the encoders
-    from ssr2_vlc.run import experiment, sorting
+    from ssr2_vlc.photos import sorting
 
-    with experiment.start(parse(sorting.Settings, argv, __doc__)) as run:
-        if not run.finished:
-            run.finish(sorting.sort(run))
+    sorting.sort(parse(sorting.Settings, argv, __doc__))
 
 
 if __name__ == "__main__":

@@ -14,8 +14,9 @@ import ssr2_vlc.threads
 from ssr2_vlc import storage
 from ssr2_vlc.data import DataError
 from ssr2_vlc.eval import expanded
-from ssr2_vlc.inputs import photos
+from ssr2_vlc.inputs import copies
 from ssr2_vlc.parsing import Parser
+from ssr2_vlc.photos import collection
 from ssr2_vlc.run.identity import MODELS
 from ssr2_vlc.run.writing import COLUMNS, write_predictions
 from ssr2_vlc.settings import CACHE_DIR, option
@@ -43,9 +44,9 @@ def _readable(inputs: Sequence[str]) -> list[str]:
     """The images among these files and below these folders. The others are named."""
     if absent := [name for name in inputs if not os.path.exists(name)]:
         raise DataError(f"{absent[0]} does not exist: check the path")
-    listed = (photos.list_photos(Path(name)) if os.path.isdir(name) else [name] for name in map(os.path.abspath, inputs))
-    hashes, _, skipped = photos.readable(list(dict.fromkeys(path for group in listed for path in group)))
-    photos.announce(skipped, len(skipped))
+    listed = (collection.list_photos(Path(name)) if os.path.isdir(name) else [name] for name in map(os.path.abspath, inputs))
+    hashes, _, skipped = copies.readable(list(dict.fromkeys(path for group in listed for path in group)))
+    collection.announce(skipped, len(skipped))
     if not hashes:
         raise DataError(f"{inputs[0]} holds no readable image: give image files or folders of them")
     return list(hashes)

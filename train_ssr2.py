@@ -8,6 +8,7 @@
 Defaults in [brackets] are the paper preset's; the method, dataset, preset and recipe change some (docs/training.md).
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,14 +19,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssr2_vlc import adaptive, losses, settings, system, training
+from ssr2_vlc import adaptive, dispatch, losses, system, training
 from ssr2_vlc.encoders.tower import Tail
 from ssr2_vlc.features.retrieval import Prompting, RetrievedText
 from ssr2_vlc.features.text import PromptTokens
 from ssr2_vlc.features.views import Modal, Views
 from ssr2_vlc.models import Classifier
 from ssr2_vlc.parsing import parse
-from ssr2_vlc.run import endings, experiment, handover
+from ssr2_vlc.run import endings, experiment
 from ssr2_vlc.run.experiment import Run
 from ssr2_vlc.settings import flag
 
@@ -45,7 +46,7 @@ TEXTGCD = {  # which SSR²-GCD builds on. Its classifiers' gains are fixed, too
 
 
 @dataclass(frozen=True)
-class Settings(settings.WithRecipe):
+class Settings(adaptive.Settings):
     variants = ("textgcd",)
     towers = ("image", "text")
     has_text = True
@@ -228,13 +229,13 @@ def co_teach(outputs: Iterable[tuple[Modal, Modal]], labels: Tensor, k: int, epo
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    if handover.to_baseline(Settings, argv):
+    if dispatch.to_baseline(Settings, argv):
         return
     with experiment.start(parse(Settings, argv, __doc__)) as run:
         if run.finished:
             return
         views, image_tail, text_tail = retrieved_views(run)
-        k = run.number_of_classes()
+        k = run.number_of_classes(functools.partial(adaptive.estimate_k, run))
         model = run.initialise(Model(run.settings, image_tail, text_tail, k))
         teacher = adaptive.Teacher(run, model, views) if run.settings.recipe == "adaptive" else None
         s = run.settings  # which the adaptive recipe has changed

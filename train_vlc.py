@@ -22,14 +22,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ssr2_vlc import cluster, losses, rta, settings, system, training
+from ssr2_vlc import adaptive, cluster, dispatch, losses, rta, settings, system, training
 from ssr2_vlc.encoders.tower import Tail
 from ssr2_vlc.features.loader import Background
 from ssr2_vlc.features.retrieval import Words
 from ssr2_vlc.features.views import Modal, Views, image_embedding
 from ssr2_vlc.models import ImagePrototype, TextPrototype
 from ssr2_vlc.parsing import parse
-from ssr2_vlc.run import endings, experiment, handover
+from ssr2_vlc.run import endings, experiment
 from ssr2_vlc.run.experiment import Run
 from ssr2_vlc.run.outcome import Outcome
 from ssr2_vlc.run.predictor import Predictor
@@ -39,7 +39,7 @@ Record = dict[str, Any]  # a line of the log
 
 
 @dataclass(frozen=True)
-class Settings(settings.WithRecipe):
+class Settings(adaptive.Settings):
     has_text = True
 
     retriever: str = "backbone"
@@ -287,10 +287,11 @@ def result(run: Run[Settings], validation: Validation, views: Views, words: Word
     s, model = run.settings, validation.best
     outputs = views.through(model)
     v = outputs.map(image_embedding)
-    find = functools.partial(cluster.kmeans, seed=s.seed)
-    outcome = endings.by_clustering(
-        run, views, v, find, Predictor(model.tails, model.image), k_by_rule=validation.k_by_rule(v.pool)
-    )
+    predictor, k_by_rule = Predictor(model.tails, model.image), validation.k_by_rule(v.pool)
+    if s.recipe == "adaptive":
+        outcome = adaptive.by_discovery(run, views, v, predictor, k_by_rule)
+    else:
+        outcome = endings.by_clustering(run, views, v, functools.partial(cluster.kmeans, seed=s.seed), predictor, 0, k_by_rule)
 
     def attend(h: Tensor, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Some images' words (n, k), their t, and the attention that each word gets."""
@@ -318,7 +319,7 @@ def result(run: Run[Settings], validation: Validation, views: Views, words: Word
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    if handover.to_baseline(Settings, argv):
+    if dispatch.to_baseline(Settings, argv):
         return
     with experiment.start(parse(Settings, argv, __doc__), validates=True) as run:
         if run.finished:

@@ -17,7 +17,7 @@ from ssr2_vlc.features.joined import JoinedEncoders
 from ssr2_vlc.features.towers import Features
 from ssr2_vlc.inputs.copies import comparing, look
 from ssr2_vlc.inputs.images import Images, content_hash
-from ssr2_vlc.run.sorting import Settings
+from ssr2_vlc.photos.sorting import Settings
 from ssr2_vlc.settings import CACHE_DIR
 from ssr2_vlc.system import in_threads
 

@@ -1,10 +1,12 @@
-"""The `adaptive` recipe: trust the text only as far as it classifies the labelled images, and let a clustering teach.
+"""Our own additions to the two papers, which put discover.py's clustering to use.
 
-Labels are -1 where unlabelled.
+`--start clusters` starts SSR²-GCD's classifiers from it. `--recipe adaptive` also trusts the text only as far as it classifies
+the labelled images, lets the clustering teach, and takes K and the result from it. Labels are -1 where unlabelled.
 """
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,17 +15,93 @@ from torch import Tensor
 
 from ssr2_vlc import system
 from ssr2_vlc.cluster import BLOCK, SAMPLE, TEMPERATURE, class_means, sample, smooth
+from ssr2_vlc.discovery import fitting
 from ssr2_vlc.discovery.fitting import Answers, Fit
 from ssr2_vlc.discovery.fusion import Fusion
 from ssr2_vlc.discovery.left_out import left_out_distances, within_classes
 from ssr2_vlc.discovery.space import labelled_rows
-from ssr2_vlc.features.views import Modal, Views, by_modality, embeddings
+from ssr2_vlc.features.views import Modal, Views, embeddings
+from ssr2_vlc.inputs import copies
 from ssr2_vlc.inputs.datasets import Sets
-from ssr2_vlc.run import clustering, endings
+from ssr2_vlc.run import endings
 from ssr2_vlc.run.experiment import Run
 from ssr2_vlc.run.outcome import Outcome
 from ssr2_vlc.run.predictor import Predictor
+from ssr2_vlc.settings import Common, flag
 from ssr2_vlc.storage import prefixed
+
+_SWITCH = ("auto", "on", "off")
+
+
+@dataclass(frozen=True)
+class Settings(Common):
+    """For a method that can use the recipe."""
+
+    recipe: str = flag("paper", "paper: as docs/methods.md reads the paper; adaptive: ours, for weak text", ("paper", "adaptive"))
+    whiten: str = flag("auto", "in our clustering, shrink the directions in which labelled classes vary", _SWITCH)
+    smooth: str = flag("auto", "in our clustering, average each image with its neighbours", _SWITCH)
+    balance: str = flag("auto", "in our clustering, favour clusters of equal size", _SWITCH)
+
+    @property
+    def uses_discovery(self) -> bool:
+        return self.recipe == "adaptive"
+
+    def defaults(self) -> dict[str, Any]:
+        values = super().defaults()
+        if self.preset == "small" or not self.dataset:  # where the text may be weak
+            values["recipe"] = "adaptive"
+        if self.recipe == "adaptive" and self.preset != "paper":  # a good clustering needs little training
+            values["epochs"] = 5
+        return values
+
+    def problem(self) -> str:
+        if not self.uses_discovery and {self.whiten, self.smooth, self.balance} != {"auto"}:
+            return "--whiten, --smooth and --balance need a clustering: give --recipe adaptive"
+        return super().problem()
+
+
+# The clustering
+
+
+def _fit(run: Run[Any], x: Tensor, k: int | None, n_old: int = 0) -> Fit:
+    """discover.py's clustering of the pool's embeddings x (N, d), under the run's flags."""
+    s = run.settings
+    switches = fitting.Switches(s.whiten != "off", s.smooth != "off", {"auto": None, "on": True, "off": False}[s.balance])
+    hints = copies.hints(run.pool, n_old)
+    return system.on_first(lambda: fitting.fit(x, run.pool.labels, k, s.seed, switches=switches, hints=hints))
+
+
+def _ingredients(settings: Settings, fit: Fit) -> dict[str, bool]:
+    """Which of the three steps that a flag can fix the clustering took."""
+    expects_sizes = bool((fit.model.clusters.bias > 0).any())
+    return {"whiten": settings.whiten != "off", "smooth": settings.smooth != "off", "balance": expects_sizes}
+
+
+def _of_the_scored(run: Run[Any], fit: Fit, x: Tensor) -> Answers:
+    """x: the scored images' rows, which are the fitted ones unless the run is inductive."""
+    if run.settings.inductive:
+        return fit.model.sort(x, copies.comparing(run.images.scored.sources))
+    return fit.answers
+
+
+def estimate_k(run: Run[Any], z: Tensor) -> int:
+    """From the pool's unit embeddings (N, d): the clustering's own in the recipe, unless VLC's rule is asked for."""
+    if run.settings.recipe != "adaptive" or run.settings.k_rule == "accuracy":
+        return run.estimate_k(z)
+    return _fit(run, z, None, len(run.known_classes)).n_classes.k
+
+
+def by_discovery(run: Run[Any], views: Views, v: Sets[Tensor], predictor: Predictor, k_by_rule: dict[str, int]) -> Outcome:
+    """In place of `endings.by_clustering`."""
+
+    def cluster_at(k: int) -> endings.Clustering:
+        fit = _fit(run, v.pool, k)
+        summary = {"ingredients": _ingredients(run.settings, fit)} | fit.summary()
+        return _of_the_scored(run, fit, v.scored), fit.model.tensors(), summary
+
+    estimate = k_by_rule["accuracy"] if run.settings.k_rule == "accuracy" else estimate_k(run, v.pool)
+    return endings.clustered(run, views, v, cluster_at, predictor, estimate, k_by_rule)._replace(is_discovered=True)
+
 
 # Whitening, and trust
 
@@ -101,15 +179,15 @@ def _cluster(run: Run[Any], z: Sets[Modal], fusion: Fusion, numbered_as: Tensor 
 
     numbered_as: the pool's clusters (N,) whose numbers the new classes take, if there are any.
     """
-    fit = clustering.discover(run.settings, fusion(z.pool), run.pool, run.number_of_classes())
+    fit = _fit(run, fusion(z.pool), run.number_of_classes())
     if numbered_as is not None:
         fit = fit.numbered_as(numbered_as, run.pool.labels)
-    return fit, endings.of_the_scored(run, fit, fusion(z.scored))
+    return fit, _of_the_scored(run, fit, fusion(z.scored))
 
 
 def start_from_clusters(run: Run[Any], model: Any, views: Views, fusion_of: Callable[[Modal], Fusion] = Fusion.of) -> Fit:
     """Cluster the model's embeddings, and turn its `classifiers` to the clusters. Their score is the run's `start`."""
-    outputs = views.through(model, lambda output: (embeddings(output), by_modality(output[1])["image"].argmax(1)))
+    outputs = views.through(model, lambda output: (embeddings(output), output[1]["image"].argmax(1)))
     z = outputs.map(lambda output: output[0])
     fit, answers = _cluster(run, z, fusion_of(z.pool), outputs.pool[1] if run.inherited else None)
     run.untrained["start"] = answers.clusters
@@ -138,7 +216,7 @@ class Teacher:
 
         fit = start_from_clusters(run, model, views, self._fusion)
         model.register_buffer("teacher", fit.answers.clusters.to(tail.offset.device, copy=True))  # so that checkpoints hold them
-        self.summary["ingredients"] = self.uses = clustering.ingredients(settings, fit)
+        self.summary["ingredients"] = self.uses = _ingredients(settings, fit)
 
         # Whitening images that look alike magnifies the towers' steps, and so does a whitening that came with --init-from.
         slowing = _variance_share(views.frozen.pool["image"]) if tail.offset.any() else 1.0
@@ -153,9 +231,9 @@ class Teacher:
             fusion.means["image"].zero_()
         return fusion
 
-    def predict(self, logits: Tensor | Modal) -> Tensor:
+    def predict(self, logits: Modal) -> Tensor:
         """The classifiers' vote (n,), for the curves. Trust weighs only a vote that is sharp."""
-        votes = [self.trust[modality] * (x / TEMPERATURE).softmax(1) for modality, x in by_modality(logits).items()]
+        votes = [self.trust[modality] * (x / TEMPERATURE).softmax(1) for modality, x in logits.items()]
         return torch.stack(votes).sum(0).argmax(1)
 
     def pseudo_labels(self) -> Modal:

@@ -1,26 +1,24 @@
-"""From a command line to a method's checked settings."""
+"""From a command line to a method's checked settings, and to the source of its images: a benchmark, or a person's photos."""
 
 import argparse
-import json
+import contextlib
+import importlib
 import math
 import os
-import re
-from collections.abc import Sequence
+import pkgutil
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
-import platformdirs
-
+from ssr2_vlc import baselines
 from ssr2_vlc.eval import print_in_utf8
-from ssr2_vlc.settings import Common, option
-from ssr2_vlc.source import BASELINES, ROOT
+from ssr2_vlc.photos import flags as photo_flags
+from ssr2_vlc.photos.rounds import Round
+from ssr2_vlc.settings import PHOTO_FLAGS, Common, Flag, S, option
 from ssr2_vlc.system import warn
 
-S = TypeVar("S", bound=Common)
-
-SAVED_BY_REPORT = re.compile(r"labels-[0-9a-z]+\.csv")
-_NOT_INHERITED = ("previous", "num_classes", "init_from")
+SCRIPTS = ("ssr2_vlc.train_ssr2", "ssr2_vlc.train_vlc")
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,19 +30,28 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see --help)\n")
 
 
-def _flags_of_all_methods() -> dict[str, bool]:
-    """Whether each is a switch. They are read off the files, since the library imports no method."""
-    found = {}
-    for file in [Path(__file__).with_name("settings.py"), *ROOT.glob("train_*.py"), *BASELINES.glob("*.py")]:
-        for name, kind in re.findall(r"^ +(\w+): (\w+) = flag\(", file.read_text(encoding="utf-8"), re.MULTILINE):
-            found[name] = kind == "bool"
-    return found
+def baseline_modules() -> dict[str, str]:
+    """The module of each baseline, by its --method."""
+    files = {module.name: module.name for module in pkgutil.iter_modules(baselines.__path__) if not module.name.startswith("_")}
+    for shared in baselines.VARIANTS.values():
+        files.pop(shared, None)
+    return {method: f"{baselines.__name__}.{file}" for method, file in (files | baselines.VARIANTS).items()}
 
 
-def _parser(kind: type[Common], description: str | None) -> Parser:
+def _flags_of_all_methods() -> dict[str, Flag]:
+    flags = Common.flags()
+    for module in {*SCRIPTS, *baseline_modules().values()}:
+        with contextlib.suppress(Exception, SystemExit):  # someone's unfinished file must not stop another method
+            flags = importlib.import_module(module).Settings.flags() | flags
+    return flags
+
+
+def _parser(kind: type[Common], description: str | None, argv: Sequence[str]) -> Parser:
     parser = Parser(description=description, argument_default=argparse.SUPPRESS)
-    shown = kind.of({"dataset": "folder"})
-    for name, flag in kind.flags().items():
+    common = Common.flags()
+    of_method, of_photos = parser.add_argument_group("this method"), parser.add_argument_group("your own photos")
+    shown, own = kind.of({"dataset": "folder"}), kind.flags()
+    for name, flag in own.items():
         text = flag.help
         if getattr(shown, name) != "" and name != "dataset":
             text += f" [{getattr(shown, name)}]"
@@ -53,42 +60,26 @@ def _parser(kind: type[Common], description: str | None) -> Parser:
             reading = {"choices": flag.choices}
         if flag.type is bool:
             reading = {"action": argparse.BooleanOptionalAction}
-        parser.add_argument(option(name), help=text.replace("%", "%%"), **reading)
+        group: Any = parser if name in common else of_method
+        if name in PHOTO_FLAGS:
+            group = of_photos
+        group.add_argument(option(name), help=text.replace("%", "%%"), **reading)
 
     # So that one loop's flags suit every method, another's flag gets a warning, while a misspelt one is still an error.
-    own = kind.flags()
-    for name, is_switch in _flags_of_all_methods().items():
-        if name not in own:
-            parser.add_argument(
-                option(name), help=argparse.SUPPRESS, action=argparse.BooleanOptionalAction if is_switch else "store"
-            )
+    known = {"--help", *map(option, own), *(option(f"no_{name}") for name in own)}
+    if any(word.startswith("--") and word.partition("=")[0] not in known for word in argv):
+        for name, flag in _flags_of_all_methods().items():
+            if name not in own:
+                action: Any = argparse.BooleanOptionalAction if flag.type is bool else "store"
+                parser.add_argument(option(name), help=argparse.SUPPRESS, action=action)
     return parser
 
 
-def last_round(folder: str) -> dict[str, Any]:
-    """The results.json of --previous, if it is of a person's photos. Otherwise empty: the run says what is wrong with it."""
-    try:
-        result = json.loads(Path(folder, "results.json").expanduser().read_bytes())
-        return {} if result["settings"]["dataset"] else result
-    except (OSError, ValueError, LookupError):
+def _implied_by_split(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A split file's paths start at --data-root, which without a benchmark is the file's own folder."""
+    if not given.get("split") or given.get("dataset", "folder") != "folder":
         return {}
-
-
-def _inherited(previous: str, kind: type[Common]) -> dict[str, Any]:
-    """The flags that a round on a person's photos takes from the one before it. K is estimated anew."""
-    if not (result := last_round(previous)):
-        return {}
-    stored = result["settings"]
-    flags = {name: stored[name] for name in ("labelled", "unlabelled", "seed")} | result.get("local", {})
-    if stored["method"] in kind.methods():
-        flags |= result["changes"] | {"method": stored["method"], "name": result.get("name", "")}
-    return {name: value for name, value in flags.items() if name in kind.flags() and name not in _NOT_INHERITED}
-
-
-def _saved_by_browser(name: str) -> str:
-    """The report can tell a saved file's name, but not its folder."""
-    downloaded = platformdirs.user_downloads_path() / name
-    return str(downloaded) if not os.path.exists(name) and downloaded.is_file() else name
+    return {"dataset": "folder", "data_root": os.path.dirname(given["split"]) or "."}
 
 
 def _out_of_range(settings: Common) -> str:
@@ -102,25 +93,20 @@ def _out_of_range(settings: Common) -> str:
 
 
 def parse(kind: type[S], argv: Sequence[str] | None = None, description: str | None = None) -> S:
-    parser = _parser(kind, description)
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _parser(kind, description, argv)
     named = vars(parser.parse_args(argv))
     given = {name: value for name, value in named.items() if name in kind.flags()}
-    inherited = {}
-    if given.get("split"):  # its paths start at --data-root, which without a benchmark is its own folder
-        inherited = {"dataset": "folder"}
-        if given.get("dataset", "folder") == "folder":
-            inherited["data_root"] = os.path.dirname(given["split"]) or "."
-    elif given.get("previous") and "dataset" not in given:
-        inherited = _inherited(given["previous"], kind)
-    if SAVED_BY_REPORT.fullmatch(given.get("labelled", "")):
-        given["labelled"] = _saved_by_browser(given["labelled"])
-        if not os.path.exists(given["labelled"]):
-            parser.error(f"{given['labelled']} is not here or among your downloads: press Save in the report, or give its path")
+    ignored = tuple((name, value) for name, value in named.items() if name not in given)
 
-    settings = kind.of(inherited | given | {"given": tuple(given)})
+    settings = kind.of(
+        _implied_by_split(given) | photo_flags.completed(given, kind) | {"given": tuple(given), "ignored": ignored}
+    )
     settings = replace(settings, **settings.resolved())
     settings = replace(settings, out=settings.out or settings.default_folder())
-    if problem := _out_of_range(settings) or settings.problem():
+    if settings.unlabelled or settings.previous or settings.export:
+        settings = replace(settings, image_source=Round)
+    if problem := _out_of_range(settings) or photo_flags.problem(settings) or settings.problem():
         parser.error(problem)
 
     for name in named:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-REMOVED = {"ssr2_vlc.run.selection", "ssr2_vlc.run.endings.Voting"}
+REMOVED = {"ssr2_vlc.run.handover", "ssr2_vlc.run.selection", "ssr2_vlc.run.endings.Voting"}
 
 
 def _check(name: str) -> None:

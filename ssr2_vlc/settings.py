@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self, get_type_hints
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, get_type_hints
 
 from ssr2_vlc.data import DATASETS
 from ssr2_vlc.encoders.parts import Reading
@@ -30,13 +30,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 LOCAL = ("device", "cache_dir", "out", "export", "export_as", "name", "tensorboard", "fetch")  # these make no other run
-OF_A_STEP = "train_blocks batch_size views jitter lr encoder_lr cosine_encoder momentum weight_decay"
+PHOTO_FLAGS = ("labelled", "unlabelled", "previous", "vocabulary", "export", "export_as")
+STEP_FLAGS = "train_blocks batch_size views jitter lr encoder_lr cosine_encoder momentum weight_decay"
 _APART = ("method", "dataset", "seed", "data_root", "labelled", "unlabelled")  # never listed among a run's changes
 _PATHS = "data_root labelled unlabelled vocabulary cache_dir export out old_classes init_from previous split"
 K_RULES = ("silhouette", "accuracy")
 _PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 _FRAMINGS = ("own", "whole", "crop", "standard")
-_SWITCH = ("auto", "on", "off")
 
 
 class Flag(NamedTuple):
@@ -68,7 +68,7 @@ class Common:
     without: ClassVar[str] = ""  # those of the flags below that the method does not have
     towers: ClassVar[tuple[str, ...]] = ("image",)  # that it loads, for --fetch
     has_text: ClassVar[bool] = False  # or else a --retriever only names the new classes
-    only_sorts: ClassVar[bool] = False  # it is quick: each round gets its own folder, and a new --vocabulary renames a run
+    local: ClassVar[tuple[str, ...]] = LOCAL  # the flags that may differ between two commands of one run
 
     dataset: str = flag("", "a benchmark, scikit-learn's digits, or a folder holding train/<class>/*", tuple(DATASETS))
     data_root: str = flag("datasets", "where the dataset is")
@@ -119,9 +119,13 @@ class Common:
     previous: str = flag("", "the round before: its flags are taken over, and its classes keep their names and numbers")
     gelu: str = flag("auto", "of a CLIP given as a bare state dict: OpenAI's quick one, or exact", ("auto", "quick", "exact"))
 
-    # These two are no flags, though a method with prompts makes one of the first.
+    # Not command-line flags, though SSR² exposes `typos`. `parsing.parse` sets the other three.
     typos: int = field(default=0, metadata={"flag": None})
-    given: tuple[str, ...] = field(default=(), compare=False, metadata={"flag": None})  # what the command line named
+    given: tuple[str, ...] = field(default=(), compare=False, metadata={"flag": None})  # the flags on the command line
+    ignored: tuple[tuple[str, Any], ...] = field(
+        default=(), compare=False, metadata={"flag": None}
+    )  # other methods', with values
+    image_source: Any = field(default=None, compare=False, metadata={"flag": None})  # its class, if it is not `Benchmark`
 
     # What a method may override
 
@@ -138,8 +142,6 @@ class Common:
 
     def problem(self) -> str:
         """The first thing that is wrong with these settings, or nothing."""
-        if self.previous and not os.path.isfile(os.path.join(self.previous, "results.json")):
-            return f"--previous {self.previous} is not a finished run: give the folder that holds its results.json"
         if not bool(self.labelled) == bool(self.unlabelled) != bool(self.dataset):
             return "give either --dataset or --split, or else both --labelled and --unlabelled"
         true_k = self.dataset and not self.num_classes
@@ -164,8 +166,6 @@ class Common:
             return "--name is part of a folder's name: give one without a slash"
         if self.init_from == self.out:
             return "--init-from is this run's own folder: give another --out or a --name"
-        if self.previous == self.out and self.out != self.default_folder():
-            return "--previous is this run's own folder: give another --out"
         if not self.retriever and (self.has_text or self.vocabulary):
             return f"--method {self.method} needs a --retriever for its text or --vocabulary"
         return ""
@@ -173,7 +173,7 @@ class Common:
     def idle(self) -> list[tuple[bool, str, str]]:
         """Whether a condition holds, the flags that have no effect then, and the condition in words."""
         return [
-            (self.epochs == 0, OF_A_STEP, "with --epochs 0"),
+            (self.epochs == 0, STEP_FLAGS, "with --epochs 0"),
             (not self.retriever, "text_encoder", f"with --method {self.method} and no --retriever"),
             (self.encoder_lr == 0, "train_blocks cosine_encoder", "with --encoder-lr 0"),
             (not self.dataset, "curves", "on your own photos, which have no ground truth"),
@@ -231,7 +231,8 @@ class Common:
 
     def texts(self) -> dict[str, str]:
         """By their flags, the sources of text whose content, like the images', makes the run what it is."""
-        return ({} if self.only_sorts else {"vocabulary": self.vocabulary}) | self._text_flags()
+        sources = {"vocabulary": self.vocabulary} | self._text_flags()
+        return {name: source for name, source in sources.items() if name not in self.local}
 
     def text_files(self) -> list[str]:
         return [source for source in (*self.texts().values(), self.split) if os.path.isabs(source)]
@@ -255,8 +256,7 @@ class Common:
 
     def identity(self) -> dict[str, Any]:
         """The settings that make this run what it is."""
-        local = (*LOCAL, "vocabulary") if self.only_sorts else LOCAL
-        return {name: getattr(self, name) for name in self.flags() if name not in local}
+        return {name: getattr(self, name) for name in self.flags() if name not in self.local}
 
     def changes(self) -> dict[str, Any]:
         """Those of them that a command line has to give, apart from the method, the data and the seed."""
@@ -264,31 +264,7 @@ class Common:
         return {name: value for name, value in self.identity().items() if value != plain[name] and name not in _APART}
 
 
-@dataclass(frozen=True)
-class WithRecipe(Common):
-    """For a method that can take its K and its result from discover.py's clustering."""
-
-    recipe: str = flag("paper", "paper: as docs/methods.md reads the paper; adaptive: ours, for weak text", ("paper", "adaptive"))
-    whiten: str = flag("auto", "in our clustering, shrink the directions in which labelled classes vary", _SWITCH)
-    smooth: str = flag("auto", "in our clustering, average each image with its neighbours", _SWITCH)
-    balance: str = flag("auto", "in our clustering, favour clusters of equal size", _SWITCH)
-
-    @property
-    def uses_discovery(self) -> bool:
-        return self.recipe == "adaptive"
-
-    def defaults(self) -> dict[str, Any]:
-        values = super().defaults()
-        if self.has_text and (self.preset == "small" or not self.dataset):  # where the text may be weak
-            values["recipe"] = "adaptive"
-        if self.recipe == "adaptive" and self.preset != "paper":  # a good clustering needs little training
-            values["epochs"] = 5
-        return values
-
-    def problem(self) -> str:
-        if not self.uses_discovery and {self.whiten, self.smooth, self.balance} != {"auto"}:
-            return "--whiten, --smooth and --balance need a clustering: give --recipe adaptive"
-        return super().problem()
+S = TypeVar("S", bound=Common)
 
 
 def recorded(values: Mapping[str, Any]) -> Common:

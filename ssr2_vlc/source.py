@@ -78,7 +78,7 @@ def _hash(files: Iterable[Path]) -> str:
 @functools.cache
 def _library() -> set[Path]:
     """The package's files that are no method's."""
-    files = {file for file in PACKAGE.rglob("*.py") if file.parent != BASELINES and file.name != "adaptive.py"}
+    files = {file for file in PACKAGE.rglob("*.py") if file.parent != BASELINES}
     return files - STAND_ALONE - COMMANDS
 
 

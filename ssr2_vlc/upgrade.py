@@ -10,19 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssr2_vlc import cluster, files
+from ssr2_vlc import cluster
 from ssr2_vlc.data import Split
-from ssr2_vlc.inputs import datasets, tables
-from ssr2_vlc.inputs.given import Given
-from ssr2_vlc.inputs.labels import JUNK
-from ssr2_vlc.inputs.photos import Collection, place
-from ssr2_vlc.parsing import S
-from ssr2_vlc.settings import Common, option
+from ssr2_vlc.inputs import datasets
+from ssr2_vlc.inputs.run_data import RunData
+from ssr2_vlc.settings import Common, S, option
 from ssr2_vlc.system import warn
 
 # The flags that the others' defaults follow.
@@ -135,6 +131,23 @@ def predictor(settings: Mapping[str, Any], stored: Mapping[str, Tensor], facts: 
     }
 
 
+def _has_dropped_recipe(settings: Common, config: Mapping[str, Any]) -> bool:
+    """Up to format 3, some baselines had the adaptive recipe too."""
+    return config["settings"].get("recipe") == "adaptive" and "recipe" not in settings.flags()
+
+
+def difference(settings: Common, config: Mapping[str, Any]) -> str:
+    """As `Identity.difference`, for a flag that the method no longer has."""
+    if _has_dropped_recipe(settings, config) and dict(settings.ignored).get("recipe") != "adaptive":
+        return "with --recipe 'adaptive'"
+    return ""
+
+
+def in_effect(settings: S, config: Mapping[str, Any]) -> S:
+    """With the changes that the dropped recipe had made: its whitening needs the lower learning rate."""
+    return replace(settings, **config.get("in_effect", {})) if _has_dropped_recipe(settings, config) else settings
+
+
 def as_begun(settings: S, config: Mapping[str, Any]) -> S:
     """The settings, with the stored run's value of each flag that both commands leave at a default that has since changed."""
     before, asked = settings.of(config["settings"]).identity(), settings.identity()
@@ -150,113 +163,31 @@ def tell(asked: Common, kept: Common, config: Mapping[str, Any], finished: bool)
     for name, value in kept.identity().items():
         if value != getattr(asked, name) and name != "gelu":
             warn(f"{asked.out} keeps its {option(name)} {value}: for {getattr(asked, name)}, give another --out")
-    if config.get("used_kmeans"):
+    if _has_dropped_recipe(kept, config):
+        outcome = "its result stands" if finished else "it resumes without that recipe's teacher and clustering"
+        warn(f"{asked.out} began with --recipe adaptive, which baselines no longer have: {outcome}")
+    elif config.get("used_kmeans"):
         outcome = "for today's clustering, give another --out" if finished else "it goes on with today's clustering"
         warn(f"{asked.out} began with --clustering kmeans, which is gone: {outcome}")
 
 
-def _listed(settings: Common, collection: Collection | None) -> Split | None:
-    """A person's files as formats 1 and 2 listed them. Only discover.py with a table kept a labelled file among the loose."""
-    if not collection:
-        return None
-    split = collection.listed
-    if settings.only_sorts and not os.path.isdir(settings.labelled):
-        return split
-    pairs = list(zip(split.paths, split.labels, strict=True))
-    taken = {place(path) for path, label in pairs if label >= 0}
-    return split.subset(np.flatnonzero([label >= 0 or place(path) not in taken for path, label in pairs]))
-
-
-def contents(settings: Common, given: Given, config: Mapping[str, Any]) -> dict[str, str]:
+def contents(settings: Common, data: RunData, config: Mapping[str, Any], listed: Split | None = None) -> dict[str, str]:
     """Hashes of today's data as the stored run made them. Formats 1 and 2 had one, of the images, paths and text."""
     found = {}
     if config["format"] <= 3 and settings.method in _VALIDATED and settings.dataset:
-        given = Given(settings, datasets.load(settings), validates=True)
-        found["validation"] = given.contents()["validation"]
+        data = RunData(settings, datasets.load(settings), validates=True)
+        found["validation"] = data.contents()["validation"]
     if "data" in config["contents"]:
-        found["data"] = given.digest(config["texts"], _listed(settings, given.collection))
+        found["data"] = data.digest(config["texts"], listed)
     return found
 
 
-def without_best_epoch(stored: dict[str, Tensor], facts: Mapping[str, Any], model: nn.Module) -> dict[str, Tensor]:
-    """Up to format 3, GCD and the k-means family kept a second model, as VLC does."""
+def for_model(stored: dict[str, Tensor], facts: Mapping[str, Any], model: nn.Module) -> dict[str, Tensor]:
+    """Up to format 3, GCD and the k-means family kept a second model, as VLC does, and SimGCD could have a teacher."""
     if facts["format"] > 3 or hasattr(model, "best"):
         return stored
-    return {name.replace("model.now.", "model."): x for name, x in stored.items() if not name.startswith("model.best.")}
-
-
-def _photos_by_row(split: Split, collection: Collection) -> list[str]:
-    """Each `_listed` file had a row, but for those of junk and of conflicts, which had one only among the loose."""
-    in_conflict = dict.fromkeys(collection.hashes[path] for path, _ in collection.conflicts)
-    labelled, loose = [], []
-    for path, label in zip(split.paths, split.labels, strict=True):
-        content = collection.hashes[path]
-        if label < 0:
-            loose.append(content)
-        elif content not in in_conflict and split.old_classes[label].casefold() != JUNK:
-            labelled.append(content)
-    unsettled = in_conflict.keys() - loose
-    return labelled + loose + [content for content in in_conflict if content in unsettled]
-
-
-def with_a_row_a_photo(
-    stored: dict[str, Tensor], facts: dict[str, Any], settings: Common, collection: Collection | None
-) -> dict[str, Tensor]:
-    """A checkpoint, for today's rows. A photo that had no row is an outlier."""
-    if facts["format"] > 2 or not collection or not (split := _listed(settings, collection)):
-        return stored
-    before = _photos_by_row(split, collection)
-    row_then = {content: row for row, content in reversed(list(enumerate(before)))}
-    row_now = {collection.hashes[path]: row for row, path in enumerate(collection.split.paths)}
-    rows = torch.tensor([row_then.get(content, -1) for content in row_now])
-
-    fillers = {"model.teacher": 0, "answers.clusters": 0, "answers.second": -1, "answers.confidence": 0, "answers.outliers": 1}
-    moved = {name: F.pad(stored[name], (0, 1), value=filler)[rows] for name, filler in fillers.items() if name in stored}
-    if "answers.stand_ins" in stored:
-        stand_ins = torch.tensor([row_now[content] for content in before])[stored["answers.stand_ins"]]
-        moved["answers.stand_ins"] = stand_ins[rows].where(rows >= 0, torch.arange(len(rows)))
-    return stored | moved
-
-
-def _predictions(folder: Path) -> dict[str, dict[str, str]]:
-    """The rows of predictions.csv by their paths."""
-    table = tables.read_table(folder / "predictions.csv", errors="surrogateescape")
-    header, *rows = ([files.unescape(cell) for cell in cells] for _, cells in table)
-    return {cells[0]: dict(zip(header, cells, strict=False)) for cells in rows}
-
-
-def _known_by_path(folder: Path, hashes: Mapping[str, str]) -> dict[str, np.ndarray]:
-    rows = _predictions(folder)
-    paths = [path for path in rows if path in hashes]
-    return {
-        "paths": np.array(paths, dtype=str),
-        "hashes": np.array([hashes[path] for path in paths], dtype=str),
-        "clusters": np.array([int(rows[path]["cluster"]) for path in paths], dtype=int),
-        "labelled": np.zeros(len(paths), dtype=bool),
-        "image": np.zeros((len(paths), 1)),
-    }
-
-
-def _outliers_and_bursts(folder: Path, paths: list[str]) -> dict[str, np.ndarray]:
-    """Up to format 2, predictions.csv alone had them."""
-    by_path = _predictions(folder) if (folder / "predictions.csv").exists() else {}
-    rows, index = [by_path.get(path, {}) for path in paths], {path: row for row, path in enumerate(paths)}
-    return {
-        "outliers": np.array([row.get("outlier", "").lower() == "true" for row in rows], dtype=bool),
-        "stand_ins": np.array([index.get(row.get("duplicate_of", ""), own) for own, row in enumerate(rows)], dtype=int),
-    }
-
-
-def embeddings(folder: Path, result: Mapping[str, Any], hashes: Mapping[str, str]) -> dict[str, np.ndarray]:
-    """A run's embeddings.npz. One that wrote none knows a photo by its path, whose hash is today's, in `hashes`."""
-    if result.get("knows_photos_by_path"):
-        stored = _known_by_path(folder, hashes)
-    else:
-        with np.load(folder / "embeddings.npz") as file:
-            stored = dict(file)
-    if "outliers" not in stored:
-        stored |= _outliers_and_bursts(folder, stored["paths"][-len(stored["hashes"]) :].tolist())
-    return stored
+    gone = ("model.best.",) if hasattr(model, "teacher") else ("model.best.", "model.teacher")
+    return {name.replace("model.now.", "model."): x for name, x in stored.items() if not name.startswith(gone)}
 
 
 def as_clustered(v: Tensor, rule: Mapping[str, Tensor]) -> Tensor:

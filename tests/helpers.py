@@ -19,8 +19,9 @@ import discover
 import train_ssr2
 import train_vlc
 from ssr2_vlc import storage
-from ssr2_vlc.parsing import parse
-from ssr2_vlc.run import experiment, handover, sorting, writing
+from ssr2_vlc.parsing import baseline_modules, parse
+from ssr2_vlc.photos import sorting
+from ssr2_vlc.run import writing
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -47,8 +48,8 @@ def parsed(script, flags):
     flags = list(map(str, flags))
     kind = {"ssr2": train_ssr2, "vlc": train_vlc, "discover": sorting}[script].Settings
     methods = [method for flag, method in itertools.pairwise(flags) if flag == "--method"]
-    if methods and methods[-1] in handover.baselines():
-        kind = importlib.import_module(handover.baselines()[methods[-1]]).Settings
+    if methods and methods[-1] in baseline_modules():
+        kind = importlib.import_module(baseline_modules()[methods[-1]]).Settings
     return parse(kind, flags)
 
 
@@ -199,7 +200,7 @@ class Trainer:
         key = script, *map(str, flags), *options.items()
         if key not in self.trained:
             out = self.folder / f"run{next(self.count)}"
-            with mock.patch.object(writing, "finish"), mock.patch.object(experiment.Run, "_conclude"):
+            with mock.patch.object(writing, "finish"), mock.patch("ssr2_vlc.run.command._conclude"):
                 (train_ssr2 if script == "ssr2" else train_vlc).main(self.flags(script, *flags, out=out, **options))
             self.trained[key] = Trained(out)
         return self.trained[key]

@@ -13,7 +13,7 @@ from sklearn.neighbors import kneighbors_graph
 
 from ssr2_vlc import eval as tables
 from ssr2_vlc.eval import cluster_accuracy
-from ssr2_vlc.run import handover
+from ssr2_vlc.parsing import baseline_modules
 
 
 def test_one_match_serves_old_and_new():
@@ -155,7 +155,7 @@ def test_published_lists_dinov2_figures_and_names_the_datasets_it_knows(capsys):
 def test_every_published_row_of_our_methods_is_reached_by_its_flags():
     first_quoted = {(row["method"], row["dataset"], row["flags"]): row for row in reversed(tables.published_rows())}
     for row in first_quoted.values():
-        if row["method"] in ("ssr2", "textgcd", "vlc", *handover.baselines()):
+        if row["method"] in ("ssr2", "textgcd", "vlc", *baseline_modules()):
             script = "vlc" if row["method"] == "vlc" else "ssr2"
             s = parsed(script, ["--dataset", row["dataset"], "--method", row["method"], *row["flags"].split()])
             assert tables.published({"settings": s.identity(), "changes": s.changes()}).startswith(row["all"]), row

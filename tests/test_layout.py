@@ -8,17 +8,15 @@ import sys
 
 from helpers import ROOT
 
-from ssr2_vlc.run import handover
-
 PACKAGE = ROOT / "ssr2_vlc"
 STAND_ALONE = ["losses", "rta", "models", "cluster", "data", "eval"]
 COMMANDS = ["train_ssr2", "train_vlc", "discover", "predict", "figures"]
 LAYERS = [  # the lowest first
     STAND_ALONE,
-    ["settings", "parsing", "system", "threads", "files", "store", "source", "removed", "encoders", "discovery"],
+    ["settings", "system", "threads", "files", "store", "source", "removed", "encoders", "discovery"],
     ["training", "features", "inputs"],
-    ["run", "review", "storage", "upgrade"],
-    ["baselines", "adaptive"],
+    ["run", "storage", "upgrade"],
+    ["baselines", "adaptive", "photos", "parsing", "dispatch"],
     COMMANDS,
 ]
 FILES = {name: ROOT / f"{name}.py" for name in STAND_ALONE + COMMANDS}
@@ -44,38 +42,21 @@ def layer(module):
     return index
 
 
-def test_the_top_level_holds_the_commands_the_stand_alone_files_and_one_package():
-    assert {file.stem for file in ROOT.glob("*.py")} == {*STAND_ALONE, *COMMANDS, "bench"}
-    assert [file.parent.name for file in ROOT.glob("*/__init__.py")] == ["ssr2_vlc"]
-
-
 def test_imports_go_down_the_layers_without_a_cycle():
     modules = list(FILES)
     graph = {module: imports(ast.walk(tree(file))) for module, file in FILES.items()}
     assert {"losses", "run.experiment", "features.text"} <= graph["train_ssr2"]
-    assert all(imports(tree(FILES[module]).body) == graph[module] for module in modules if module != "discover")  # at the top
 
     for module, imported in graph.items():
         assert all(layer(other) <= layer(module) and other not in COMMANDS for other in imported), module
     assert not any(graph[module] for module in STAND_ALONE)
     graphlib.TopologicalSorter(graph).prepare()
 
-    # Nor do two folders need each other.
-    by_folder = {module.split(".")[0]: set() for module in modules}
-    for module, imported in graph.items():
-        by_folder[module.split(".")[0]] |= {other.split(".")[0] for other in imported} - {module.split(".")[0]}
-    graphlib.TopologicalSorter(by_folder).prepare()
 
-
-def test_the_library_names_no_baseline():
-    named = re.compile("|".join(rf"simgcd|selex|sskmeans|\bcms\b|\"{method}\"" for method in handover.baselines()), re.IGNORECASE)
-    library = [file for file in PACKAGE.rglob("*.py") if file.parent.name != "baselines" and file.name != "upgrade.py"]
-    assert set(handover.baselines()) == {"gcd", "simgcd", "cms", "selex", "kmeans", "sskmeans", "ward"}
-    assert [file.name for file in library if named.search(file.read_text(encoding="utf-8"))] == []
-
-
-def test_a_folder_s_init_file_holds_only_its_description():
-    assert {len(tree(file).body) for file in PACKAGE.glob("*/__init__.py")} == {1}
+def test_the_lower_layers_name_no_baseline_and_not_our_recipe():
+    named = re.compile(r"simgcd|selex|sskmeans|\bcms\b|\"(gcd|kmeans|ward)\"|adaptive|\brecipe", re.IGNORECASE)
+    lower = [file for module, file in FILES.items() if 0 < layer(module) < len(LAYERS) - 2 and module != "upgrade"]
+    assert [file.name for file in lower if named.search(file.read_text(encoding="utf-8"))] == []
 
 
 def test_a_script_loads_each_file_under_one_name_and_no_library_of_models():

@@ -21,17 +21,12 @@ from ssr2_vlc.run.predictor import Predictor
 
 
 @dataclass(frozen=True)
-class Settings(settings.WithRecipe):
+class Settings(settings.Common):
     variants = ("kmeans", "sskmeans", "ward")
-    without = f"{settings.OF_A_STEP} epochs curves"
+    without = f"{settings.STEP_FLAGS} epochs curves"
 
     def defaults(self) -> dict[str, Any]:
         return super().defaults() | {"epochs": 0}
-
-    def problem(self) -> str:
-        if self.method != "sskmeans" and self.recipe != "paper":
-            return f"--method {self.method} uses no labels: give --recipe paper"
-        return super().problem()
 
 
 class Model(nn.Module):

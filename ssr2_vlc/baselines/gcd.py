@@ -28,7 +28,7 @@ WIDTH = 65_536  # of the head's last layer
 
 
 @dataclass(frozen=True)
-class Settings(settings.WithRecipe):
+class Settings(settings.Common):
     representation: str = flag("contrastive", "GCD's loss, or SSR²'s in its place", ("contrastive", "ssr2"))
     supervised_weight: float = flag(0.35, "λ, the labelled term's share", most=1)
     eps: float = flag(0.5, "ε of SSR²'s coding rate", least=1e-6)
@@ -39,8 +39,6 @@ class Settings(settings.WithRecipe):
         values = super().defaults()
         if self.is_on_clip:
             values["encoder_lr"] = 1e-3  # as docs/methods.md chooses it
-        if self.recipe == "adaptive":
-            values |= {"lr": 0.01, "encoder_lr": 1e-3}
         if self.representation == "ssr2":
             values["encoder_lr"] = 1e-3  # SSR²'s own: at GCD's, the expansion term scatters the classes within two epochs
         return values

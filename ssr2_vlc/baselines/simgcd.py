@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssr2_vlc import adaptive, losses, settings, training
+from ssr2_vlc import losses, settings, training
 from ssr2_vlc.encoders.tower import Tail
 from ssr2_vlc.models import Classifier, ProjectionHead
 from ssr2_vlc.parsing import parse
@@ -24,7 +24,7 @@ WARM_UP = 11  # with SSR²'s loss: the epoch, counted from 0, from which unlabel
 
 
 @dataclass(frozen=True)
-class Settings(settings.WithRecipe):
+class Settings(settings.Common):
     representation: str = flag("contrastive", "GCD's loss, or SSR²'s in its place", ("contrastive", "ssr2", "none"))
     eps: float = flag(0.5, "ε of SSR²'s coding rate", least=1e-6)
     supervised_weight: float = flag(0.35, "λ, the labelled terms' share", most=1)
@@ -75,7 +75,7 @@ def loss_terms(s: Settings, epoch: int, z: Tensor, logits: Tensor, labels: Tenso
     if s.representation == "contrastive":
         terms["image_contrastive"] = losses.contrastive_loss(z, labels, s.supervised_weight)
     elif s.representation == "ssr2":
-        membership = logits.softmax(1) if epoch >= WARM_UP or s.recipe == "adaptive" else None
+        membership = logits.softmax(1) if epoch >= WARM_UP else None
         terms["image_expansion"], terms["image_compression"] = losses.ssr2_terms(z, labels, membership, s.eps)
     teacher_temperature = losses.teacher_temperature(epoch, s.teacher_start, s.teacher_end)
     terms["image_classifier"] = losses.classifier_loss(
@@ -88,23 +88,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     with experiment.start(parse(Settings, argv, __doc__)) as run:
         if run.finished:
             return
+        s = run.settings
         views = run.views(run.features.tower("image"))
-        model = run.initialise(Model(run.settings, views.tower.tail, run.number_of_classes()))
-        teacher = adaptive.Teacher(run, model, views) if run.settings.recipe == "adaptive" else None
-        s = run.settings  # which the adaptive recipe has changed
+        model = run.initialise(Model(s, views.tower.tail, run.number_of_classes()))
         groups = training.parameter_groups(s, model, decays_vectors=False)
         optimizer = torch.optim.SGD(groups, momentum=s.momentum, fused=True)
 
         for epoch in range(run.resume(model, optimizer), s.epochs):
             endings.record_curves(run, epoch, views, model, predict=predict)
             training.set_rates(optimizer, s, epoch)
-            pseudo_labels = teacher.pseudo_labels() if teacher else {}
             for batch in run.batches(epoch):
                 with run.features.autocast():
                     _, logits, projected = training.gather(model(batch.tokens), len(batch.images))
                 terms = loss_terms(s, epoch, projected, logits, batch.labels)
-                if pseudo_labels:
-                    terms["image_coteaching"] = losses.label_loss(logits, pseudo_labels["image"][batch.images])
                 optimizer.zero_grad()
                 torch.stack(list(terms.values())).sum().backward()
                 training.average_gradients(model.parameters())
@@ -112,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run.log(terms)
             run.checkpoint(epoch + 1)
 
-        run.finish(teacher.outcome() if teacher else endings.by_classifier(run, views, model, predict))
+        run.finish(endings.by_classifier(run, views, model, predict))
 
 
 if __name__ == "__main__":

@@ -140,11 +140,11 @@ class CachedImages:
     def fill(self, label: str) -> None:
         """Find each kept view's name, and compute the entries that the disk lacks. Several processes share the work."""
         hashes = Store(self.store.folder.parents[1], "view-hashes", source.code_hash(), PIL.__version__)
-        recipes = [self.pixels.recipe(augmented) for augmented in ([False, True] if self.kept else [False])]
+        signatures = [self.pixels.signature(augmented) for augmented in ([False, True] if self.kept else [False])]
 
         def title(image: int, number: int) -> str:
-            recipe = recipes[number > 0]
-            return f"{self.pixels.hashes[image]}-{number}-{recipe}" if recipe else ""
+            signature = signatures[number > 0]
+            return f"{self.pixels.hashes[image]}-{number}-{signature}" if signature else ""
 
         def names_of(rows: Sequence[list[int]]) -> list[str]:
             names = {(image, number): (hashes.read_bytes(title(image, number)) or b"").decode() for image, number in rows}

@@ -19,7 +19,7 @@ def load_models(settings: Common) -> Features:
     if encoders := getattr(settings, "encoders", ""):
         JoinedEncoders(features, encoders)
     if settings.retriever:
-        Retriever(features)
+        Retriever(features, is_fixed=not encoders)
     return features
 
 

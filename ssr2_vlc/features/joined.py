@@ -47,7 +47,7 @@ class JoinedEncoders:
         name = features.settings.retriever
         if not is_clip(name, "--retriever"):
             raise UserError(f"--retriever {name} cannot read names: give a CLIP or a SigLIP, or '' for numbers")
-        return Retriever(features)
+        return Retriever(features, is_fixed=False)
 
     def _tower(self, name: str, size: int) -> Tower:
         features = self.features

@@ -140,7 +140,7 @@ class Pixels:
                 views.update(zip(its_positions, self._views(photo, image, rows[its_positions, 1].tolist()), strict=True))
         return default_collate([views[position] for position in range(len(rows))])  # in a worker, into shared memory
 
-    def recipe(self, augmented: bool) -> str | None:
+    def signature(self, augmented: bool) -> str | None:
         """A name for all but the library's code that decides a view's pixels. None for a method's own function, which may
         depend on anything. It covers a few views of noise, in case `data.view` or a part of it has been patched.
         """

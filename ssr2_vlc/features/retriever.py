@@ -42,7 +42,8 @@ class Retriever:
     probability, of the embeddings of its five likeliest class names.
     """
 
-    def __init__(self, features: Features) -> None:
+    def __init__(self, features: Features, is_fixed: bool = True) -> None:
+        """is_fixed: it is part of what makes the run. One that only names classes may be exchanged."""
         settings, device, precision = features.settings, features.device, features.precision
         self.features = features
         self.image: Tower | None = None
@@ -63,7 +64,7 @@ class Retriever:
         self.text_trunk = TextTrunk(self.text, precision)
         self._text_key = self.text.signature(), fingerprint(self.text.tail)
         self._weights = *weights, self.text.trunk.weights, fingerprint(self.text.tail)
-        if not settings.only_sorts:  # such a run may be given another retriever, to be renamed
+        if is_fixed:
             features.note_weights("retriever", *self._weights, *self.framing)
 
     def keys(self, entries: Sequence[str]) -> Tensor:

@@ -1,6 +1,7 @@
 """Knowing a picture again after its tags have been edited, or after it has been shrunk or compressed anew."""
 
 import functools
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,10 +10,12 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ssr2_vlc.data import Source
+from ssr2_vlc.data import DataError, Source
+from ssr2_vlc.discovery.fitting import Hints
 from ssr2_vlc.discovery.space import components, nearest
 from ssr2_vlc.discovery.strays import AreAlike
-from ssr2_vlc.inputs.images import content_hash, load_image
+from ssr2_vlc.inputs.images import Images, content_hash, load_image
+from ssr2_vlc.store import Store
 from ssr2_vlc.system import in_threads
 
 SIDE = 16  # of a thumbnail
@@ -22,6 +25,7 @@ WORST = 24  # and in any one value of 255
 MOST_SHIFT = 0.3  # the usual difference at an edge between two frames, at most, as a share of its contrast
 SHIFTS = 6  # times the usual difference, that one place may have
 UNEXPLAINED = 18  # and this much more, of 255
+Skipped = list[tuple[str, str]]  # path and reason
 
 
 def look(source: Source) -> Tensor:
@@ -29,6 +33,31 @@ def look(source: Source) -> Tensor:
     image = load_image(source, 128)
     thumbnail = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
     return torch.frombuffer(bytearray.fromhex(content_hash(np.asarray(image))) + thumbnail.tobytes(), dtype=torch.uint8)
+
+
+def readable(paths: Sequence[str], store: Store | None = None) -> tuple[dict[str, str], dict[str, Tensor], Skipped]:
+    """The hashes and the looks of the files that decode, and the others with their reasons."""
+    hashes, looks = {}, {}
+
+    def fault(path: str) -> str:
+        try:
+            if not os.path.isfile(path):
+                return "no such file"
+            key = hashes[path] = content_hash(path)
+            looks[path] = torch.empty(LOOK_BYTES, dtype=torch.uint8)
+            if not (store and store.read(key, looks[path])):
+                looks[path] = look(path)
+                if store:
+                    store.write({key: looks[path]})
+        except OSError as error:
+            return f"unreadable ({error.strerror})"
+        except DataError as error:
+            return str(error).removeprefix(f"{path}: ")
+        return ""
+
+    faults = dict(zip(paths, in_threads(fault, paths, "checking images"), strict=True))
+    good = [path for path in paths if not faults[path]]
+    return {path: hashes[path] for path in good}, looks, [(path, why) for path, why in faults.items() if why]
 
 
 def picture(look: Tensor) -> str:
@@ -90,3 +119,8 @@ def comparing(sources: Sequence[Source], looks: Sequence[Tensor] = ()) -> AreAli
         return torch.cat(found)
 
     return are_alike
+
+
+def hints(pool: Images, n_old: int, staying: Tensor | None = None) -> Hints:
+    """What the clustering can know of these images beside their embeddings and labels."""
+    return Hints(staying, pool.junk, pool.originals, n_old, comparing(pool.sources, pool.looks))

@@ -7,16 +7,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from ssr2_vlc import cluster, models, removed, system
-from ssr2_vlc.discovery.fitting import Answers, Fit
+from ssr2_vlc.discovery.fitting import Answers
 from ssr2_vlc.features.views import Modal, Views, by_modality, embeddings, image_embedding
-from ssr2_vlc.inputs.copies import comparing
 from ssr2_vlc.inputs.datasets import Sets
-from ssr2_vlc.run import clustering
 from ssr2_vlc.run.experiment import Run
 from ssr2_vlc.run.outcome import Outcome
 from ssr2_vlc.run.predictor import Predictor
 
 Find = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # the pool's unit rows (N, d) and K -> clusters (N,) and centres (K, d)
+Clustering = tuple[Answers, Mapping[str, Tensor], dict[str, Any]]  # for the scored images, the checkpoint and results.json
 Predict = Callable[[Any], Tensor]  # the logits (n, K), as `forward` gives them -> clusters (n,)
 
 __getattr__ = removed.names_of(__name__)
@@ -50,20 +49,7 @@ def by_classifier(run: Run[Any], views: Views, model: nn.Module, predict: Predic
     )
 
 
-def of_the_scored(run: Run[Any], fit: Fit, x: Tensor) -> Answers:
-    """x: their rows, which are the fitted ones unless the run is inductive."""
-    if run.settings.inductive:
-        return fit.model.sort(x, comparing(run.images.scored.sources))
-    return fit.answers
-
-
-def _by_discovery(run: Run[Any], v: Sets[Tensor], k: int) -> tuple[Answers, Mapping[str, Tensor], dict[str, Any]]:
-    fit = clustering.discover(run.settings, v.pool, run.pool, k)
-    summary = {"ingredients": clustering.ingredients(run.settings, fit)} | fit.summary()
-    return of_the_scored(run, fit, v.scored), fit.model.tensors(), summary
-
-
-def _by_centres(run: Run[Any], v: Sets[Tensor], k: int, find: Find) -> tuple[Answers, Mapping[str, Tensor], dict[str, Any]]:
+def _by_centres(run: Run[Any], v: Sets[Tensor], find: Find, k: int) -> Clustering:
     clusters, centres = system.on_first(lambda: find(v.pool, k))
     order = cluster.known_first(clusters, run.pool.labels, k)
     nearest, confidence = cluster.place(v.scored, centres[order])
@@ -82,13 +68,22 @@ def by_clustering(
 ) -> Outcome:
     """Cluster the unit rows v, with the given K and with its `estimate`, which by default is made from v.
 
-    k_by_rule: each --k-rule's estimate, if all are to be scored. The adaptive recipe has its own clustering in place of `find`.
+    k_by_rule: each --k-rule's estimate, if all are to be scored.
     """
-    is_adaptive = clustering.is_adaptive(run.settings)
-    cluster_at = functools.partial(_by_discovery, run, v) if is_adaptive else functools.partial(_by_centres, run, v, find=find)
-    if k_by_rule and not (is_adaptive and run.settings.k_rule != "accuracy"):
-        estimate = k_by_rule[run.settings.k_rule]
-    estimate = estimate or run.estimate_k(v.pool)
+    estimate = estimate or (k_by_rule[run.settings.k_rule] if k_by_rule else run.estimate_k(v.pool))
+    return clustered(run, views, v, functools.partial(_by_centres, run, v, find), predictor, estimate, k_by_rule or {})
+
+
+def clustered(
+    run: Run[Any],
+    views: Views,
+    v: Sets[Tensor],
+    cluster_at: Callable[[int], Clustering],
+    predictor: Predictor,
+    estimate: int,
+    k_by_rule: Mapping[str, int],
+) -> Outcome:
+    """`by_clustering`, for a clustering that has more to store than centres."""
     k = run.k or estimate
     answers, tensors, summary = cluster_at(k)
     return Outcome(
@@ -98,8 +93,7 @@ def by_clustering(
         frozen=views.frozen,
         vocabulary=views.vocabulary,
         predictor=predictor._replace(tensors=tensors),
-        is_discovered=is_adaptive,
-        summary=summary | {"k_estimate": estimate, "k_by_rule": k_by_rule or {}},
+        summary=summary | {"k_estimate": estimate, "k_by_rule": k_by_rule},
         cluster_at=lambda k: cluster_at(k)[0].clusters,
     )
 

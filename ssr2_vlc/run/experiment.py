@@ -7,9 +7,8 @@ import contextlib
 import functools
 import importlib.util
 import inspect
-import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -17,31 +16,26 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ssr2_vlc import storage, system, training
+from ssr2_vlc import cluster, system, training
 from ssr2_vlc.encoders.tower import Tower
-from ssr2_vlc.features import fetching
 from ssr2_vlc.features.cache import CachedImages
 from ssr2_vlc.features.pixels import Augment
 from ssr2_vlc.features.retrieval import RetrievedText
-from ssr2_vlc.features.towers import Features
 from ssr2_vlc.features.views import Modal, Views, image_embedding
-from ssr2_vlc.inputs import datasets, tables
-from ssr2_vlc.inputs.given import Given
-from ssr2_vlc.parsing import S
-from ssr2_vlc.review.rounds import Round, is_a_round
-from ssr2_vlc.run import clustering, scoring, writing
+from ssr2_vlc.inputs import datasets
+from ssr2_vlc.run import command, scoring, writing
+from ssr2_vlc.run.baseline import frozen_clusters
 from ssr2_vlc.run.folder import Folder
-from ssr2_vlc.run.identity import Identity
+from ssr2_vlc.run.identity import MODELS
 from ssr2_vlc.run.init_from import FirstStage, usual_classifiers
 from ssr2_vlc.run.outcome import Outcome
 from ssr2_vlc.run.predictor import OWN_MODEL, Predictor, is_faithful
 from ssr2_vlc.run.state import GradientWatch, State, Stateful
-from ssr2_vlc.settings import K_RULES, option
+from ssr2_vlc.settings import K_RULES, S, option
 from ssr2_vlc.system import UserError, say
 
 M = TypeVar("M", bound=nn.Module)
 SLOW_CHECKPOINT = 0.25  # seconds
-NAMED = 30  # known classes, at the start of a run
 
 
 class Run(Generic[S]):
@@ -52,27 +46,20 @@ class Run(Generic[S]):
     log: takes each step's loss terms.
     """
 
-    def __init__(self, settings: S, validates: bool, cleanup: contextlib.ExitStack) -> None:
-        self.round = Round(settings, validates) if is_a_round(settings) else None
-        self._given = self.round.given if self.round else Given(settings, datasets.load(settings), validates)
-        self.known_classes = self._given.splits.pool.old_classes
-        self.k = self._given.k
-
-        self.folder = Folder(settings, Identity(settings, self._given))
-        cleanup.callback(self.folder.release)
-        self.folder.open()
-        self.settings = self.folder.settings
-        if self.round:
-            self.round.settings = self.settings
-        self.finished = self.folder.finished and not (self.round and self.round.renames())
+    def __init__(self, folder: Folder[S], cleanup: contextlib.ExitStack) -> None:
+        self.folder = folder
+        self.settings = settings = folder.settings
+        self.finished = folder.finished
         if self.finished:
-            say(f"{self.folder.path} is finished")
+            say(f"{folder.path} is finished")
             return
 
-        self.images = self.round.begin() if self.round else self._given.images
+        self._data = folder.source.data
+        self.known_classes = self._data.splits.pool.old_classes
+        self.k = self._data.k
+        self.images = folder.source.begin()
         self.pool = self.images.pool
-        self.features = Features(self.settings)
-        self.features.precision = self.folder.stored.get("precision", self.features.precision)  # auto may choose another here
+        self.features = folder.features()
         self.has_curves = settings.curves and bool(settings.dataset)
         self.inherited: dict[str, list[int]] = {}  # the classes that each classifier has from --init-from
         self.untrained: dict[str, Tensor] = {}  # the scored images' clusters before training, by their keys in results.json
@@ -94,34 +81,26 @@ class Run(Generic[S]):
         self._watch: GradientWatch | None = None
 
     def _announce(self) -> None:
-        settings, features, labels = self.settings, self.features, self._given.images.pool.labels
-        on_cpu = features.device.type == "cpu"
-        why = f" ({system.why_no_gpu()})" if on_cpu and settings.device == "auto" else ""
-        counts = f"{(labels >= 0).sum():,} labelled and {(labels < 0).sum():,} unlabelled images"
-        say(f"{counts}, on {features.device} in {features.precision}{why}")
-        sizes = dict(zip(self.known_classes, torch.bincount(labels[labels >= 0], minlength=len(self.known_classes)), strict=True))
-        named = [f"{name} ({size:,})" for name, size in sizes.items()][:NAMED]
-        more = f", and {len(sizes) - NAMED:,} more" if len(sizes) > NAMED else ""
-        say(f"{len(sizes):,} known class{'es' * (len(sizes) > 1)}: {', '.join(named)}{more}")
-        if without := [name for name, size in sizes.items() if not size]:
-            count = f"{len(without)} old classes have no labelled image, such as {without[0]}"
-            system.warn(f"{count}: they are scored as Old, but are discovered like new ones, and their names are arbitrary")
-        if on_cpu and settings.preset == "paper" and settings.epochs and not {"views", "image_encoder"} & set(settings.changes()):
-            training.forecast_on_cpu(settings, len(labels), torch.bfloat16 if features.precision == "bf16" else torch.float32)
+        settings, features = self.settings, self.features
+        command.announce(self._data, features)
+        is_as_in_the_paper = settings.preset == "paper" and not {"views", "image_encoder"} & set(settings.changes())
+        if features.device.type == "cpu" and settings.epochs and is_as_in_the_paper:
+            dtype = torch.bfloat16 if features.precision == "bf16" else torch.float32
+            training.forecast_on_cpu(settings, len(self.pool.labels), dtype)
 
     def _start_tensorboard(self, cleanup: contextlib.ExitStack) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self._board = cleanup.enter_context(SummaryWriter(str(self.folder.path / "tensorboard"), flush_secs=5))
         cleanup.enter_context(self._live_scores)
-        self._live_scores.enter_context(scoring.live_scores(self.folder.path, self._board, self._given.splits.pool))
+        self._live_scores.enter_context(scoring.live_scores(self.folder.path, self._board, self._data.splits.pool))
         say(f"live curves: tensorboard --logdir {self.folder.path.parent}")
 
     # Before training
 
     def class_names(self, old_too: bool = False) -> list[str]:
         """For an ablation that takes them out of the text: the one thing that can be read of the new classes."""
-        pool = self._given.splits.pool
+        pool = self._data.splits.pool
         return datasets.in_words(self.settings.dataset, [*pool.new_classes, *(pool.old_classes if old_too else ())])
 
     def views(
@@ -142,18 +121,19 @@ class Run(Generic[S]):
         self._views = Views(self.features, self.images, tower, text, augment, pixels, all_tokens)
         return self._views
 
-    def estimate_k(self, z: Tensor) -> int:
-        """From the pool's unit embeddings (N, d)."""
-        return clustering.estimate_k(self.settings, z, self.pool, len(self.known_classes))
-
     def k_by_rule(self, z: Tensor, rules: Sequence[str] = K_RULES) -> dict[str, int]:
-        """The same under each --k-rule."""
-        return clustering.k_by_rule(self.settings, z, self.pool, len(self.known_classes), rules)
+        """Each --k-rule's estimate of K, from the pool's unit embeddings (N, d)."""
+        estimate = functools.partial(cluster.estimate_k, z, self.pool.labels, len(self.known_classes), seed=self.settings.seed)
+        return system.on_first(lambda: {rule: estimate(rule=rule).k for rule in rules})
 
-    def number_of_classes(self) -> int:
-        """The given K, or the one that the run began with, or else the estimate from the frozen image embeddings."""
+    def estimate_k(self, z: Tensor) -> int:
+        """The same, by the run's own rule."""
+        return self.k_by_rule(z, [self.settings.k_rule])[self.settings.k_rule]
+
+    def number_of_classes(self, estimate: Callable[[Tensor], int] | None = None) -> int:
+        """The given K, or the one that the run began with, or else an `estimate` from the frozen image embeddings."""
         self._classes = self._classes or self.folder.read_checkpoint()[1].get("classes")
-        self._classes = self._classes or self.estimate_k(self._views.frozen.pool["image"])
+        self._classes = self._classes or (estimate or self.estimate_k)(self._views.frozen.pool["image"])
         return self._classes
 
     def initialise(self, model: M) -> M:
@@ -167,10 +147,10 @@ class Run(Generic[S]):
         return model
 
     def adjust(self, values: Mapping[str, Any]) -> None:
-        """Change the settings as a recipe asks. The changes are told, and recorded in config.json."""
+        """Change some settings before training. The changes are printed, and recorded in config.json."""
         changed = {name: value for name, value in values.items() if value != getattr(self.settings, name)}
         for name, value in changed.items():
-            say(f"the recipe changes {option(name)} from {getattr(self.settings, name):g} to {value:.3g}")
+            say(f"changing {option(name)} from {getattr(self.settings, name):g} to {value:.3g}")
         self.folder.config["in_effect"] = changed
         self.settings = replace(self.settings, **changed)
 
@@ -183,6 +163,8 @@ class Run(Generic[S]):
         if optimizer and self.settings.epochs:
             self._watch = GradientWatch(model, optimizer)
         self.features.forget_pretrained()
+        # A model that the run has not loaded may be anywhere.
+        self.folder.config["contents"] |= {name: "" for name in MODELS if name in self.settings.flags()}
         self.folder.claim(self.features)
         if self._first_stage:
             system.on_first(self._first_stage.keep)
@@ -237,21 +219,15 @@ class Run(Generic[S]):
 
     # The end
 
-    def draft(self, outcome: Outcome) -> None:
-        """Write predictions.csv before the new classes have names."""
-        if not self.folder.finished:
-            writing.draft(self.folder.path, self._given, outcome, self.round)
-
     def finish(self, outcome: Outcome) -> None:
         """Store what the run predicts with, score the outcome beside the baseline, and write the run's files."""
         if outcome.predictor:
             self._store_predictor(outcome.predictor, outcome)
         if outcome.frozen.pool:
-            baselines = clustering.frozen_clusters(outcome.frozen, self.pool.labels, outcome.k, self.settings.seed)
+            baselines = frozen_clusters(outcome.frozen, self.pool.labels, outcome.k, self.settings.seed)
             outcome = outcome._replace(untrained=baselines | self.untrained)
         self._live_scores.close()
-        write = functools.partial(writing.finish, self.folder, self._given, outcome, self.round)
-        system.on_first(lambda: self.folder.before_the_cache(write))
+        writing.finish(self.folder, outcome)
 
     def _store_predictor(self, predictor: Predictor, outcome: Outcome) -> None:
         described = predictor.described(self._state.model, self._views)
@@ -262,35 +238,16 @@ class Run(Generic[S]):
             say(f"predict.py cannot rebuild this model, and will refuse the run: {OWN_MODEL}")
         self.folder.checkpoint(self.settings.epochs, self._state, predictor.tensors, classes=self._classes, predictor=described)
 
-    def _conclude(self) -> None:
-        result = storage.read_json(self.folder.path / "results.json")
-        print(writing.summary(self.folder.path, result))
-        if self.round:
-            self.round.export(result["names"])
-        if self.folder.finished:
-            self.folder.check_finished()
-
 
 @contextlib.contextmanager
 def start(settings: S, validates: bool = False) -> Iterator[Run[S]]:
-    """Inside it, a user's errors end the program with one line. At its end, the result is printed and exported.
+    """Inside it, a user's errors end the program with one line. At its end, the result is printed.
 
     validates: the method wants the test split as its validation set.
     """
-    system.reuse_freed_memory()
-    with system.one_line_errors(), contextlib.ExitStack() as cleanup:
-        if settings.fetch:
-            fetching.fetch(settings)
-            say("all is fetched: give the same command without --fetch")
-            sys.exit(0)
+    with command.open_folder(settings, validates) as folder, contextlib.ExitStack() as cleanup:
         if settings.tensorboard and not importlib.util.find_spec("tensorboard"):
             raise UserError("--tensorboard needs a package: pip install tensorboard")
-        if settings.vocabulary:
-            tables.read_list(Path(settings.vocabulary))  # a fault in it is told before the work
-        system.join_processes(system.choose_device(settings.device))
-        run = Run(settings, validates, cleanup)
+        run = Run(folder, cleanup)
         torch.manual_seed(settings.seed)
         yield run
-        if system.rank() == 0:
-            run._conclude()
-    system.leave_processes()

@@ -14,7 +14,7 @@ from ssr2_vlc import data
 from ssr2_vlc.eval import Result, code, data_name, differences, flags, group, lookup, method_name
 from ssr2_vlc.inputs import datasets
 from ssr2_vlc.inputs.images import load_image
-from ssr2_vlc.review.report import colour, flatten
+from ssr2_vlc.run.report import colour, flatten
 from ssr2_vlc.settings import option, recorded
 from ssr2_vlc.storage import load
 from ssr2_vlc.system import UserError

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from ssr2_vlc import files, source, store, system, upgrade
 from ssr2_vlc.features.towers import Features
-from ssr2_vlc.parsing import S
-from ssr2_vlc.run.identity import MODELS, Identity, other_weights
+from ssr2_vlc.run.benchmark import Benchmark
+from ssr2_vlc.run.identity import Identity, other_weights
 from ssr2_vlc.run.state import State
-from ssr2_vlc.settings import recorded
+from ssr2_vlc.settings import S, recorded
 from ssr2_vlc.storage import CHECKPOINT, FORMAT, RETRAIN, load, read_json, save
 from ssr2_vlc.system import UserError, say, warn
 
@@ -75,11 +75,12 @@ def _first_free(default: Path) -> tuple[Path, FileLock | None]:
 class Folder(Generic[S]):
     """Holds the folder for one command. Nothing in it is changed unless its settings, data and weights are this command's.
 
-    settings: those that the run began with.
+    settings: those that the run began with. source: that of its images.
     """
 
-    def __init__(self, settings: S, identity: Identity) -> None:
-        self._identity = identity
+    def __init__(self, settings: S, images: Benchmark) -> None:
+        self.source = images
+        self._identity = Identity(settings, images)
         self._lock: FileLock | None = None
         self.path = system.on_first(lambda: self._take(settings))
         self.settings = replace(settings, out=str(self.path))
@@ -98,7 +99,7 @@ class Folder(Generic[S]):
             raise UserError(f"another process is training in {path}: wait for it, or give another --out")
         return path
 
-    def release(self) -> None:
+    def close(self) -> None:
         if self._lock:
             self._lock.release()
 
@@ -118,6 +119,7 @@ class Folder(Generic[S]):
         self.config = self._described()
         if self.stored:
             self._check_code()
+            self.settings = upgrade.in_effect(self.settings, self.stored)
 
     def _refuse(self, difference: str) -> None:
         if difference:
@@ -142,7 +144,7 @@ class Folder(Generic[S]):
             "commit": source.commit(),
             "code": source.code_hash(settings.file),
             "library": source.library_hash(),
-            "data": self._identity.given.digest(settings.text_files()),
+            "data": self.source.data.digest(settings.text_files()),
             "contents": contents,
         }
 
@@ -164,12 +166,16 @@ class Folder(Generic[S]):
         else:
             warn(f"{self.path} has no {CHECKPOINT}, which predict.py needs: {RETRAIN}")
 
+    def features(self) -> Features:
+        """In the precision that the run began with, since `auto` may choose another on this device."""
+        features = Features(self.settings)
+        features.precision = self.stored.get("precision", features.precision)
+        return features
+
     def claim(self, features: Features) -> None:
         """Write config.json, once the pretrained weights have proved to be the stored run's."""
         if self.stored:
             self._refuse(other_weights(self.stored, features.weights, features.contents))
-        if not self.settings.only_sorts:  # a model that the run does not load may be anywhere
-            self.config["contents"] |= {name: "" for name in MODELS if name in self.settings.flags()}
         self.config["contents"] |= features.contents
         self.config["weights"] = dict(features.weights)
         self.config["precision"] = features.precision
@@ -182,7 +188,7 @@ class Folder(Generic[S]):
         if not system.on_first(file.exists):
             return {}, {}
         tensors, facts = system.on_first(lambda: load(file, "delete it to start this run again"))
-        return upgrade.with_a_row_a_photo(tensors, facts, self.settings, self._identity.given.collection), facts
+        return self.source.old_checkpoint(tensors, facts), facts
 
     def resume(self, state: State) -> int:
         """Load the checkpoint if there is one, and return the number of epochs done."""
@@ -190,7 +196,7 @@ class Folder(Generic[S]):
         if not progress:
             return 0
         try:
-            state.restore(upgrade.without_best_epoch(tensors, progress, state.model), progress)
+            state.restore(upgrade.for_model(tensors, progress, state.model), progress)
         except (RuntimeError, ValueError) as error:
             raise UserError(
                 f"{self.path / CHECKPOINT} does not fit this run's model: delete it to start this run again"

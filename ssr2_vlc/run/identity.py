@@ -9,10 +9,9 @@ from typing import Any
 
 from ssr2_vlc import rta, source, upgrade
 from ssr2_vlc.features import fetching
-from ssr2_vlc.files import digest
-from ssr2_vlc.inputs.given import Given
 from ssr2_vlc.inputs.images import content_hash
 from ssr2_vlc.run import init_from
+from ssr2_vlc.run.benchmark import Benchmark
 from ssr2_vlc.settings import Common, option
 
 MODELS = ("image_encoder", "text_encoder", "retriever", "encoders")
@@ -43,13 +42,11 @@ class Identity:
     A flag that is among a run's contents may name another place.
     """
 
-    def __init__(self, settings: Common, given: Given) -> None:
+    def __init__(self, settings: Common, images: Benchmark) -> None:
         self.settings = settings
-        self.given = given
-        self.contents = dict.fromkeys(_OF_THE_IMAGES, "") | given.contents()
+        self._images = images
+        self.contents = dict.fromkeys(_OF_THE_IMAGES, "") | images.contents()
         self.contents |= {flag: _text_hash(name) for flag, name in settings.texts().items()}
-        if given.collection:
-            self.contents["paths"] = digest(list(given.collection.rows()))
         if settings.init_from and (weights := init_from.fingerprint(Path(settings.init_from))):
             self.contents["init_from"] = weights
         self._load_models = functools.cache(fetching.load_models)
@@ -58,15 +55,17 @@ class Identity:
         """How the run of this config.json differs, in words that follow "a run". Empty if it does not."""
         settings = upgrade.as_begun(self.settings, stored)
         before, now = settings.of(stored["settings"]).identity(), settings.identity()
+        if difference := upgrade.difference(settings, stored):
+            return difference
         moved = []
-        for name in ("method", "preset", "recipe", *before):  # those three explain most other differences
+        for name in ("method", "preset", *before):  # those two explain most other differences
             if before.get(name) == now.get(name):
                 continue
             if not self._may_have_moved(name, before.get(name), now.get(name), stored):
                 return f"with {option(name)} {before[name]!r}, not {now.get(name)!r}"
             moved.append(name)
 
-        contents = self.contents | upgrade.contents(settings, self.given, stored)
+        contents = self.contents | self._images.old_contents(stored)
         if not finished:  # and so no file names the photos yet
             contents.pop("paths", None)
         for name, content in stored["contents"].items():

@@ -9,22 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssr2_vlc import files
+from ssr2_vlc import files, system
 from ssr2_vlc.data import Split
 from ssr2_vlc.discovery.asking import label_next
 from ssr2_vlc.discovery.fitting import Answers
-from ssr2_vlc.inputs.given import Given
 from ssr2_vlc.inputs.images import content_hash
-from ssr2_vlc.review import report
-from ssr2_vlc.review.naming import name_classes
-from ssr2_vlc.review.rounds import Round
-from ssr2_vlc.run import init_from, scoring
+from ssr2_vlc.inputs.run_data import RunData
+from ssr2_vlc.run import init_from, report, scoring
+from ssr2_vlc.run.benchmark import Benchmark
 from ssr2_vlc.run.folder import Folder
+from ssr2_vlc.run.naming import name_classes
 from ssr2_vlc.run.outcome import Outcome
 from ssr2_vlc.storage import FORMAT, cluster_names, read_json
 
 COLUMNS = ("path", "cluster", "name", "known", "confidence")
-FURTHER_COLUMNS = ("outlier", "second", "duplicate_of")  # of discover.py and the adaptive recipe
+FURTHER_COLUMNS = ("outlier", "second", "duplicate_of")  # of a result that discovery/ has clustered
 SUGGESTED = 20  # photos to label next
 
 
@@ -58,44 +57,31 @@ def _add_truth(rows: list[dict[str, Any]], split: Split) -> None:
             row["group"] = str(split.groups[i])
 
 
-def _of_the_loose(table: list[dict[str, Any]], split: Split, this_round: Round | None) -> list[dict[str, Any]]:
-    if this_round:
-        return this_round.for_each_loose_file(table)
-    return [table[row] for row in np.flatnonzero(split.labels < 0)]
-
-
-def _arrays(given: Given, outcome: Outcome, answers: Answers, numbers: list[int], inductive: bool) -> dict[str, np.ndarray]:
+def _arrays(data: RunData, outcome: Outcome, answers: Answers, numbers: list[int], inductive: bool) -> dict[str, np.ndarray]:
     """For embeddings.npz: `paths`, each modality's unit rows in the same order, and what is known of the scored images."""
     n_sets = 3 if inductive else 1  # all three, or the pool
-    arrays = {"paths": np.array([path for split in given.splits[:n_sets] for path in split.paths])}
+    arrays = {"paths": np.array([path for split in data.splits[:n_sets] for path in split.paths])}
     for modality in outcome.embeddings.pool:
         arrays[modality] = torch.cat([part[modality] for part in outcome.embeddings[:n_sets]]).numpy()
     return arrays | {
-        "hashes": np.array(given.images.scored.hashes),
+        "hashes": np.array(data.images.scored.hashes),
         "clusters": np.array(numbers)[answers.clusters.numpy()],
-        "labelled": given.splits.scored.labels >= 0,
+        "labelled": data.splits.scored.labels >= 0,
         "outliers": answers.outliers.numpy(),
         "stand_ins": answers.stand_ins.numpy(),
     }
 
 
-def _named(
-    given: Given, outcome: Outcome, this_round: Round | None, vocabulary: str
-) -> tuple[Answers, dict[str, Any], list[list[str]]]:
+def _named(source: Benchmark, outcome: Outcome, vocabulary: str) -> tuple[Answers, dict[str, Any], list[list[str]]]:
     """The answers with the labelled images in their classes, the names and numbers for results.json, and each class's words."""
-    split = given.splits.scored
+    split = source.data.splits.scored
     labels = torch.from_numpy(split.labels)
     answers = outcome.answers._replace(clusters=torch.where(labels >= 0, labels, outcome.answers.clusters))
     if not outcome.is_discovered:  # only discovery questions a label
         answers = answers._replace(confidence=answers.confidence.masked_fill(labels >= 0, 1))
-    if this_round:
-        answers = this_round.settled(answers)
     names, words = name_classes(outcome.vocabulary, answers.clusters, outcome.k, split.old_classes)
-    entries = {"names": names, "numbers": list(range(len(names))), "n_old": len(split.old_classes)}
-    if this_round:
-        answers, carried_over = this_round.carried_over(answers, names, vocabulary)
-        entries |= carried_over
-    return answers, entries, words
+    answers, carried_over = source.carry_over(answers, names, vocabulary)
+    return answers, {"names": names, "numbers": list(range(len(names))), "n_old": len(split.old_classes)} | carried_over, words
 
 
 def _to_label_next(split: Split, z: Tensor, answers: Answers, review: report.Review) -> list[int]:
@@ -106,19 +92,22 @@ def _to_label_next(split: Split, z: Tensor, answers: Answers, review: report.Rev
     return questioned + label_next(z, answers.confidence, labels, is_open, SUGGESTED - len(questioned)).tolist()
 
 
-def draft(folder: Path, given: Given, outcome: Outcome, this_round: Round | None) -> None:
+def draft(folder: Folder[Any], outcome: Outcome) -> None:
     """predictions.csv, in which a class that has no name yet goes by its number."""
-    split = given.splits.scored
-    answers, entries, _ = _named(given, outcome, this_round, "")
-    table = prediction_rows(split.paths, answers, entries, further=True)
-    write_predictions(folder / "predictions.csv", _of_the_loose(table, split, this_round))
+    answers, entries, _ = _named(folder.source, outcome, "")
+    table = prediction_rows(folder.source.data.splits.scored.paths, answers, entries, further=True)
+    write_predictions(folder.path / "predictions.csv", folder.source.predictions(table))
 
 
-def finish(folder: Folder[Any], given: Given, outcome: Outcome, this_round: Round | None) -> None:
-    """results.json is written last: a folder that has it is finished."""
-    settings, splits, z = folder.settings, given.splits, outcome.embeddings.scored["image"]
-    split = splits.scored
-    rows, skipped = np.flatnonzero(split.labels < 0).tolist(), this_round.skipped if this_round else []
+def finish(folder: Folder[Any], outcome: Outcome) -> None:
+    """Score the outcome, and write the run's files. results.json is the last: a folder that has it is finished."""
+    system.on_first(lambda: folder.before_the_cache(lambda: _write(folder, outcome)))
+
+
+def _write(folder: Folder[Any], outcome: Outcome) -> None:
+    settings, source, z = folder.settings, folder.source, outcome.embeddings.scored["image"]
+    splits, split = source.data.splits, source.data.splits.scored
+    rows, review = np.flatnonzero(split.labels < 0).tolist(), source.review(folder.path)
     result = scoring.scores(folder.path, splits, outcome) | folder.config
     result |= {
         "k": outcome.k,
@@ -126,7 +115,7 @@ def finish(folder: Folder[Any], given: Given, outcome: Outcome, this_round: Roun
         "seed": settings.seed,
         "n_labelled": int((splits.pool.labels >= 0).sum()),
         "n_unlabelled": len(rows),
-        "n_skipped": len(skipped),
+        "n_skipped": len(review.skipped),
         "scored_on": "the test split" if settings.inductive else "the unlabelled images of the training pool",
         "vocabulary": settings.vocabulary and content_hash(settings.vocabulary),
     }
@@ -136,7 +125,7 @@ def finish(folder: Folder[Any], given: Given, outcome: Outcome, this_round: Roun
         example["path"] = split.paths[example["row"]]
 
     # Names and numbers
-    answers, entries, words = _named(given, outcome, this_round, result["vocabulary"])
+    answers, entries, words = _named(source, outcome, result["vocabulary"])
     result |= entries
     names, numbers = cluster_names(result), result["numbers"]
     if folder.finished:  # and is being renamed, after corrections may have been made under the names that it had
@@ -147,22 +136,19 @@ def finish(folder: Folder[Any], given: Given, outcome: Outcome, this_round: Roun
     predictions = folder.path / "predictions.csv"
     table = prediction_rows(split.paths, answers, result, further=outcome.is_discovered)
     _add_truth(table, split)
-    write_predictions(predictions, _of_the_loose(table, split, this_round))
+    write_predictions(predictions, source.predictions(table))
     result["predictions"] = content_hash(str(predictions))
     if outcome.is_discovered:
         result["n_outliers"] = int(answers.outliers[rows].sum())
         result["n_duplicates"] = int((answers.duplicate_of[rows] >= 0).sum())
-    review = this_round.review() if this_round else report.Review()
     review = review._replace(label_next=_to_label_next(split, z, answers, review))
     guesses = [(split.paths[row], "", names[answers.clusters[row]]) for row in review.label_next]
     files.write_csv(folder.path / "label_next.csv", ("path", "label", "guess"), guesses)
 
-    arrays = _arrays(given, outcome, answers, numbers, settings.inductive)
-    if this_round:
-        arrays = this_round.for_each_file(arrays)
+    arrays = source.arrays(_arrays(source.data, outcome, answers, numbers, settings.inductive))
     with files.writing(folder.path / "embeddings.npz") as stream:
         np.savez(stream, allow_pickle=False, format=FORMAT, **arrays)
-    page = report.render(split, answers, z, words, result | {"names": names}, folder.log, skipped, review)
+    page = report.render(split, answers, z, words, result | {"names": names}, folder.log, review)
     files.write(folder.path / "report.html", page.encode(errors="replace"))
     files.write_json(folder.path / "results.json", result)
     shutil.rmtree(folder.path / "curves", ignore_errors=True)
@@ -183,7 +169,7 @@ def summary(folder: Path, result: dict[str, Any]) -> str:
         lines.append(f"{result['n_outliers']:,} outliers, {result['n_duplicates']:,} near-duplicates")
     if since := result.get("since"):
         lines.append(f"since {since['run']}: {since['added_photos']:,} photos added, {since['moved_photos']:,} moved")
-    if "text" in result.get("trust", {}) and "ingredients" in result:
+    if len(set(result.get("trust", {}).values())) > 1:
         lines.append("trust: image {image:.2f}, text {text:.2f}".format(**result["trust"]))
     if result["all"] is not None:
         lines += [f"on {result['n_unlabelled']:,} images, {result['scored_on']}:", f"{'':26}{'All':>7}{'Old':>7}{'New':>7}"]

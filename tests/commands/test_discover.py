@@ -16,7 +16,7 @@ import predict
 from ssr2_vlc import data, files
 from ssr2_vlc import eval as tables
 from ssr2_vlc.inputs import images
-from ssr2_vlc.inputs.photos import MARKER
+from ssr2_vlc.photos.collection import MARKER
 from ssr2_vlc.run import writing
 from ssr2_vlc.system import UserError
 
@@ -221,7 +221,7 @@ def test_edited_tags_change_nothing(cold, home, capsys):
 
 
 def test_the_clusters_are_written_before_they_are_named(train, home, tmp_path):
-    with mock.patch("ssr2_vlc.run.sorting._vocabulary", side_effect=UserError("no names")):
+    with mock.patch("ssr2_vlc.photos.sorting._vocabulary", side_effect=UserError("no names")):
         refusal(train.discover, *home, out=tmp_path / "run")
     draft = read_csv(tmp_path / "run/predictions.csv")
     assert {row["name"] for row in draft} == {"class0", "class1", "class2", "cluster 3", "cluster 4"}

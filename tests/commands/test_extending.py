@@ -11,7 +11,7 @@ import textwrap
 from unittest import mock
 
 import pytest
-from helpers import ROOT, Finished, copy_of_the_checkout, edit, refusal, succeed
+from helpers import ROOT, Finished, command, copy_of_the_checkout, edit, refusal, succeed
 
 import ssr2_vlc
 import train_vlc
@@ -55,8 +55,8 @@ def test_every_example_runs(train, colours, tmp_path):
         folder.mkdir(parents=True)
     *seeds, table = commands_of(loop, code)
     moths = ["--dataset", "moths", "--data-root", tmp_path]
-    for command, folder in zip(seeds, folders, strict=True):
-        command += train.flags("vlc", "--retriever", "", "--batch-size", 80, "--views", 1, out=folder, data=moths)
+    for words, folder in zip(seeds, folders, strict=True):
+        words += train.flags("vlc", "--retriever", "", "--batch-size", 80, "--views", 1, out=folder, data=moths)
     example = from_python.replace('device="cpu"', f'device="cpu", cache_dir="{tmp_path}"')
     output = succeed(f"commands = {[*seeds, table]!r}\nexample = {example!r}{DRIVER}", folder=code)
     assert re.search(r"\nmine .*--uniformity 0.5.* +3 ", output) and output.endswith("torch.Size([128, 32])\n")
@@ -90,8 +90,23 @@ def test_a_method_s_own_flag_makes_another_run(train, tmp_path):
 def test_a_round_after_a_baseline_s_goes_to_that_baseline(train, colours, tmp_path):
     photos = ["--labelled", colours / "train", "--unlabelled", colours / "test"]
     first = train("vlc", "--method", "cms", "--knn", 3, "--retriever", "", data=photos)
-    command = json.loads(re.search('id="run">(.*?)</script>', (first.folder / "report.html").read_text("utf-8"))[1])["command"]
-    _, script, *flags = shlex.split(command)
+    shown = json.loads(re.search('id="run">(.*?)</script>', (first.folder / "report.html").read_text("utf-8"))[1])["command"]
+    _, script, *flags = shlex.split(shown)
     assert script == train_vlc.__file__
     train_vlc.main([*flags, "--out", str(tmp_path / "second")])
     assert Finished(tmp_path / "second").results["settings"].items() >= {"method": "cms", "knn": 3}.items()
+
+
+def test_copies_in_the_baselines_folder_are_methods_of_their_own_names(train, tmp_path):
+    code = copy_of_the_checkout(tmp_path / "code")
+    folder = code / "ssr2_vlc/baselines"
+    shutil.copy(code / "train_ssr2.py", folder / "mine.py")
+    shutil.copy(folder / "frozen.py", folder / "still.py")
+    edit(folder / "still.py", "        run.resume(model)\n", "        run.resume(model)\n        print('the copy')\n")
+    (folder / "unfinished.py").write_text("def main(:")
+    methods = "mine", "kmeans", "still"
+    runs = [command("train_vlc", train.flags("ssr2", "--method", method, out=tmp_path / method)) for method in methods]
+    assert succeed("; ".join(runs), folder=code).count("the copy") == 1
+    mine, kmeans, still = (Finished(tmp_path / method) for method in methods)
+    assert mine.same_weights(train.loop("ssr2")) and kmeans.predictions == still.predictions
+    assert [run.results["settings"]["method"] for run in (mine, kmeans, still)] == list(methods)

@@ -10,7 +10,7 @@ from helpers import both_scripts, command, paint, paint_classes, read_csv, refus
 
 import predict
 from ssr2_vlc import files
-from ssr2_vlc.inputs import photos
+from ssr2_vlc.photos.collection import collect
 from ssr2_vlc.run import writing
 
 NAMES = ["=1+1", "<b>x", "crème, brûlée"]
@@ -59,7 +59,7 @@ def test_the_export_stays_in_its_folder_and_can_be_given_back(sorted_home, home,
     links = list(export.glob("*/*"))
     assert len(links) == 17 + 25 and all(link.is_symlink() and link.exists() for link in links)
     assert not list(home.parent.glob("escape*"))
-    split = photos.collect(export, home / "inbox")[0]
+    split = collect(export, home / "inbox")[0]
     assert len(split.old_classes) == 5 and set(NAMES) < set(split.old_classes)
     assert (split.labels >= 0).sum() == 42 - sorted_home.results["n_outliers"]
 
@@ -194,10 +194,10 @@ def test_tiny_pools_with_no_new_class(script, classes, each, loose, train, tmp_p
 
 
 def test_a_csv_gives_the_folder_s_split(home, tmp_path):
-    folder = photos.collect(home / "sorted", home / "inbox")[0]
+    folder = collect(home / "sorted", home / "inbox")[0]
     rows = [(path, folder.old_classes[label]) for path, label in zip(folder.paths, folder.labels, strict=True) if label >= 0]
     files.write_csv(tmp_path / "labels.csv", ("path", "label"), reversed(rows))
-    listed = photos.collect(tmp_path / "labels.csv", home / "inbox")[0]
+    listed = collect(tmp_path / "labels.csv", home / "inbox")[0]
     assert (listed.paths, listed.labels.tolist(), listed.old_classes) == (
         folder.paths,
         folder.labels.tolist(),

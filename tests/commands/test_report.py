@@ -22,8 +22,8 @@ from ssr2_vlc.data import Split
 from ssr2_vlc.discovery.fitting import Answers
 from ssr2_vlc.discovery.strays import Surroundings
 from ssr2_vlc.inputs.images import content_hash
-from ssr2_vlc.inputs.photos import NAMES
-from ssr2_vlc.review import report
+from ssr2_vlc.photos.collection import NAMES
+from ssr2_vlc.run import report
 
 SCRIPT, BOLD = "</script>", "<b>x"
 # Presses Save, and gives the file that the browser would download.
@@ -681,7 +681,7 @@ def test_what_is_saved_exported_and_told_is_what_the_person_did_whatever_happens
 
 
 def test_every_photo_can_be_seen_from_its_file(train, tabs, tmp_path, monkeypatch):
-    monkeypatch.setattr("ssr2_vlc.review.report.THUMBNAILS", 8)
+    monkeypatch.setattr("ssr2_vlc.run.report.THUMBNAILS", 8)
     paint_classes(tmp_path / "sorted", 2, 4)
     paint_classes(tmp_path / "inbox/100% #1?", 3, 30, seed=1)
     page = Page(tabs, train.discover(tmp_path / "sorted", tmp_path / "inbox")).page
@@ -699,6 +699,6 @@ def test_the_report_s_size_is_bounded(monkeypatch):
     split = Split([np.zeros((8, 8), np.uint8)] * n, ["x.jpg"] * n, np.full(n, -1), [])
     result = {"k": k, "n_old": 0, "names": ["x"] * k, "all": None, "n_unlabelled": n, "n_labelled": 0, "settings": {}}
     page = report.render(
-        split, Answers.plain(torch.arange(n) % k, torch.rand(n)), unit(n, 8).float(), [[]] * k, result, [], [], report.Review()
+        split, Answers.plain(torch.arange(n) % k, torch.rand(n)), unit(n, 8).float(), [[]] * k, result, [], report.Review()
     )
     assert page.count("<img") == report.THUMBNAILS and page.count("<circle") == 50 and page.count("<article") == k

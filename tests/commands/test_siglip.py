@@ -8,12 +8,12 @@ from helpers import on_siglip, parsed, read_csv, refusal
 
 import predict
 from ssr2_vlc.encoders.tower import Trunk
-from ssr2_vlc.run import handover
+from ssr2_vlc.parsing import baseline_modules
 
 SIGLIP_2 = "google/siglip2-base-patch16-224"
 
 
-METHODS = [("ssr2", "ssr2"), ("ssr2", "textgcd"), ("vlc", "vlc"), *(("vlc", method) for method in handover.baselines())]
+METHODS = [("ssr2", "ssr2"), ("ssr2", "textgcd"), ("vlc", "vlc"), *(("vlc", method) for method in baseline_modules())]
 
 
 @pytest.mark.parametrize(("script", "method"), METHODS)

@@ -1,5 +1,7 @@
 """Flags, their defaults and their checks."""
 
+import re
+
 import pytest
 from helpers import ROOT, both_scripts, parsed
 
@@ -83,3 +85,10 @@ def test_vlc_departs_from_the_paper_s_rates_only_where_they_are_known_to_fail(fl
 def test_the_cpu_presets_start_from_clusters(flags, expected):
     chosen = parsed("ssr2", ["--dataset", "flowers", *flags.split()])
     assert (chosen.start, chosen.epochs) == expected
+
+
+def test_help_has_the_method_s_flags_and_then_those_for_photos(capsys):
+    with pytest.raises(SystemExit):
+        train_ssr2.main(["--help"])
+    general, own, photos = re.split(r"\nthis method:|\nyour own photos:", capsys.readouterr().out.split("\noptions:")[1])
+    assert "  --epochs" in general and "  --eps" in own and "  --recipe" in own and "  --previous" in photos

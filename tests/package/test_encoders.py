@@ -7,8 +7,8 @@ import json
 import pickle
 import shutil
 import warnings
-from unittest import mock
 from pathlib import Path
+from unittest import mock
 
 import clip
 import huggingface_hub

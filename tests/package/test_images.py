@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from ssr2_vlc import data, system
-from ssr2_vlc.inputs import images, photos
+from ssr2_vlc.inputs import copies, images
 
 GREY = np.add.outer(np.linspace(0, 100, 64), np.linspace(0, 155, 96)).round().astype(np.uint8)
 COLOUR = np.stack([GREY, GREY[::-1], GREY[:, ::-1]], 2)
@@ -189,7 +189,7 @@ def test_damaged_bytes_give_a_picture_or_a_named_skip(samples, tmp_path_factory,
         content[int(place**2 * (len(content) - 1))] = value  # headers and metadata come first, and get most of it
     file = tmp_path_factory.getbasetemp() / "damaged.jpg"
     file.write_bytes(content[: int(kept * len(content))])
-    good, _, skipped = photos.readable([str(file)])
+    good, _, skipped = copies.readable([str(file)])
     if good:
         assert data.view(images.load_image(str(file)), 32, random.Random(1)).shape == (32, 32, 3)
     else:

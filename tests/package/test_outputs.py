@@ -14,9 +14,9 @@ from sklearn.neighbors import kneighbors_graph
 from ssr2_vlc.eval import cluster_accuracy
 from ssr2_vlc.features.retrieval import Vocabulary
 from ssr2_vlc.inputs.datasets import Sets
-from ssr2_vlc.review import rounds
-from ssr2_vlc.review.naming import name_classes
-from ssr2_vlc.run import clustering, experiment, scoring
+from ssr2_vlc.photos import rounds
+from ssr2_vlc.run import baseline, experiment, scoring
+from ssr2_vlc.run.naming import name_classes
 
 
 def test_names_are_matched_one_to_one_and_never_a_known_class_s():
@@ -81,7 +81,7 @@ def test_old_and_new_classes_have_their_effective_ranks_in_the_measures_and_the_
 def test_the_baseline_of_a_method_with_text_uses_the_text():
     text, truth, labels = blobs(8, 10, 4)
     z = {"image": unit(80, 32, seed=9).float(), "text": F.normalize(text + 3, dim=1)}  # the text's mean dwarfs its classes
-    found = clustering.frozen_clusters(Sets(z, z, z), labels, 8, 0)
+    found = baseline.frozen_clusters(Sets(z, z, z), labels, 8, 0)
     with_text, without = (cluster_accuracy(truth, found[key], truth < 4)[0] for key in ("baseline", "image_baseline"))
     assert with_text == 100 and without < 60
 

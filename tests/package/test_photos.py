@@ -12,9 +12,9 @@ from sklearn.datasets import load_sample_images
 
 from ssr2_vlc.data import DataError, load_split
 from ssr2_vlc.discovery import fitting
-from ssr2_vlc.inputs import photos
 from ssr2_vlc.inputs.copies import comparing
 from ssr2_vlc.inputs.labels import read_labels
+from ssr2_vlc.photos.collection import collect
 
 
 @pytest.mark.parametrize(("link", "target"), [("class0/see also", "class1"), ("class1/up", "."), ("class0/sub/x", "class1")])
@@ -23,7 +23,7 @@ def test_a_link_between_class_folders_changes_no_class(link, target, tmp_path):
     paint_classes(tmp_path / "inbox", 1, 2, seed=1)
 
     def splits():
-        mine = photos.collect(tmp_path / "train", tmp_path / "inbox")[0]
+        mine = collect(tmp_path / "train", tmp_path / "inbox")[0]
         return [(split.paths, split.labels.tolist(), split.old_classes) for split in (mine, load_split("folder", tmp_path, 2))]
 
     before = splits()
@@ -36,7 +36,7 @@ def test_a_link_between_class_folders_changes_no_class(link, target, tmp_path):
 def test_one_folder_inside_the_other(labelled, unlabelled, tmp_path):
     paint_classes(tmp_path / labelled, 2, 3)
     paint_classes(tmp_path / unlabelled / "loose", 1, 4, seed=1)
-    split = photos.collect(tmp_path / labelled, tmp_path / unlabelled)[0]
+    split = collect(tmp_path / labelled, tmp_path / unlabelled)[0]
     assert split.old_classes == ["class0", "class1"] and split.labels.tolist() == [0, 0, 0, 1, 1, 1, -1, -1, -1, -1]
 
 
@@ -86,7 +86,7 @@ def test_sets_and_recycle_bins_are_no_classes(folders, classes, tmp_path):
     rng = np.random.default_rng(0)
     for file in [*(f"sorted/{folder}" for folder in folders.split()), "inbox", "inbox/$RECYCLE.BIN", "inbox/#recycle"]:
         paint(tmp_path / file / "0.png", 0, rng)
-    split = photos.collect(tmp_path / "sorted", tmp_path / "inbox").split
+    split = collect(tmp_path / "sorted", tmp_path / "inbox").split
     assert split.old_classes == classes and (split.labels < 0).sum() == 1
 
 
@@ -99,7 +99,7 @@ def test_a_shrunken_copy_is_known_and_a_photo_with_one_more_thing_in_it_is_none(
         photo.reduce(2).save(tmp_path / f"inbox/{name}1.jpg", quality=40)
         photo.paste("magenta", (300, 300, 340, 340))
         photo.save(tmp_path / f"inbox/{name}3.jpg", quality=92)
-    assert photos.collect(tmp_path / "sorted", tmp_path / "inbox").originals().tolist() == [
+    assert collect(tmp_path / "sorted", tmp_path / "inbox").originals().tolist() == [
         0,
         1,
         3,
@@ -116,7 +116,7 @@ def test_a_photo_has_one_row_however_often_it_is_listed(tmp_path):
     copies = {known[0]: "inbox/a.png", known[1]: "sorted/class0/b.png", loose[0]: "inbox/c.png"}
     for original, copy in copies.items():
         shutil.copy(original, tmp_path / copy)
-    collection = photos.collect(tmp_path / "sorted", tmp_path / "inbox")
+    collection = collect(tmp_path / "sorted", tmp_path / "inbox")
     rows = collection.rows()
     assert collection.split.labels.tolist() == [0, 0, 1, 1, -1, -1, -1, -1] and len(rows) == 11
     assert all(rows[str(original)] == rows[str(tmp_path / copy)] for original, copy in copies.items())

@@ -9,9 +9,9 @@ from helpers import paint, paint_classes
 
 from ssr2_vlc import rta
 from ssr2_vlc.data import DataError, read_class_names
-from ssr2_vlc.inputs import photos
 from ssr2_vlc.inputs.labels import read_labels
 from ssr2_vlc.inputs.tables import captions, read_list
+from ssr2_vlc.photos.collection import collect
 
 rng = np.random.default_rng(0)
 VARIANTS = {
@@ -97,7 +97,7 @@ def test_labels_that_differ_in_case_are_one_class_and_a_line_says_so(tmp_path, c
     paint_classes(tmp_path / "inbox", 1, 2, seed=1)
     if not (tmp_path / "sorted/Class0").exists():
         (tmp_path / "sorted/class1").rename(tmp_path / "sorted/Class0")
-        assert photos.collect(tmp_path / "sorted", tmp_path / "inbox")[0].old_classes == ["Class0"]
+        assert collect(tmp_path / "sorted", tmp_path / "inbox")[0].old_classes == ["Class0"]
 
 
 @pytest.mark.parametrize(

@@ -88,8 +88,8 @@ def test_a_long_run_is_offered_cheaper_flags(monkeypatch, capsys):
 def test_the_paper_preset_tells_its_time_on_a_cpu_before_it_loads_a_model(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(training, "time", SimpleNamespace(perf_counter=itertools.count(0, 2 * 1024**3 / 160e9).__next__))
     monkeypatch.setattr(loading, "load_towers", None)
-    with experiment.start(parsed("ssr2", ["--dataset", "digits", "--device", "cpu", "--out", str(tmp_path)])) as run:
-        monkeypatch.setattr(run, "_conclude", lambda: None)
+    with experiment.start(parsed("ssr2", ["--dataset", "digits", "--device", "cpu", "--out", str(tmp_path)])):
+        monkeypatch.setattr("ssr2_vlc.run.command._conclude", lambda folder: None)
     assert "--preset paper will take roughly 2 days on this CPU; --preset clip" in capsys.readouterr().err
 
 
@@ -111,7 +111,8 @@ def test_any_optimiser_goes_on_from_a_checkpoint_as_if_unbroken(kind, tmp_path):
             training.set_rates(optimizer, Settings(epochs=4), epoch)
             optimizer.step(loss)
 
-    folder = Folder(Settings(out=str(tmp_path), given=("out",)), mock.Mock())
+    source = mock.Mock(contents=dict, old_checkpoint=lambda tensors, facts: tensors)
+    folder = Folder(Settings(out=str(tmp_path), given=("out",)), source)
     unbroken, resumed = fresh(), fresh()
     train(*unbroken, range(2))
     folder.checkpoint(2, State(*unbroken, [], torch.device("cpu")))

@@ -235,7 +235,7 @@ def assert_same_predictions(ours, theirs):
 @pytest.mark.parametrize(
     ("commit", "case"),
     [(commit, case) for commit in ("effd5d1", "0dc3266") for case in RELEASES[commit] if case not in CHANGED]
-    + [("881b81b", case) for case in RELEASES["881b81b"] if case not in ("gcd-adaptive", "discover")],
+    + [("881b81b", case) for case in RELEASES["881b81b"] if case not in ("gcd-adaptive", "simgcd-adaptive", "discover")],
 )
 def test_the_same_command_gives_the_released_losses_and_weights(commit, case, releases, released_rounding, tmp_path):
     stored, as_released = releases(commit), ["--preprocessing", "own"] * (commit != "881b81b")
@@ -288,8 +288,6 @@ def test_a_run_that_a_release_began_goes_on_to_the_same_end(commit, case, releas
         ("effd5d1", "ssr2-adaptive", False),
         ("effd5d1", "vlc-adaptive", False),
         ("0dc3266", "ssr2-adaptive", False),
-        ("0dc3266", "simgcd-adaptive", False),
-        ("0dc3266", "gcd-adaptive", False),
     ],
 )
 def test_a_run_that_began_with_another_clustering_goes_on_with_today_s(commit, case, used_kmeans, releases, capsys):
@@ -303,6 +301,18 @@ def test_a_run_that_began_with_another_clustering_goes_on_with_today_s(commit, c
     assert named_rightly[0] >= named_rightly[1] > 0
     if ours.results["k"] > ours.results["n_old"]:  # or else All only tells which known classes the new ones fell into
         assert ours.results["all"] >= theirs.results["all"] - 3
+
+
+@pytest.mark.parametrize("commit", ["effd5d1", "0dc3266", "881b81b"])
+@pytest.mark.parametrize("case", ["simgcd-adaptive", "gcd-adaptive"])
+def test_a_baseline_that_began_with_the_adaptive_recipe_resumes_without_it_and_is_no_other_run(commit, case, releases, capsys):
+    stored = releases(commit)
+    theirs = Finished(stored.folder / case)
+    assert "--recipe 'adaptive'" in refusal(stored.train_again, case, theirs.folder, "--recipe", "paper")
+    ours = stored.train_again(case, stored.folder / f"{case}-begun")
+    told = capsys.readouterr().err
+    assert "going on after epoch 1" in told and "baselines no longer have" in told
+    assert ours.log[:-1] == theirs.log[:-1] and ours.results["all"] >= theirs.results["all"] - 3
 
 
 def test_the_first_release_s_run_keeps_the_colours_that_it_was_trained_with(releases, weights, tmp_path):

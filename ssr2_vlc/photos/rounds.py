@@ -1,11 +1,11 @@
-"""The seam behind which a person's photos, --previous and --export stand. A benchmark's run has no `Round`."""
+"""Handles a person's photos, --previous and --export."""
 
 import functools
 import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +13,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssr2_vlc import files, system
+from ssr2_vlc import files, system, upgrade
 from ssr2_vlc.data import DataError
 from ssr2_vlc.discovery.fitting import Answers
-from ssr2_vlc.inputs import copies, datasets, photos
+from ssr2_vlc.inputs import copies
 from ssr2_vlc.inputs.datasets import Sets
-from ssr2_vlc.inputs.given import Given
-from ssr2_vlc.inputs.images import DECODING, MAX_PIXELS, Images, content_hash
+from ssr2_vlc.inputs.images import DECODING, MAX_PIXELS, Images
 from ssr2_vlc.inputs.labels import JUNK
-from ssr2_vlc.parsing import SAVED_BY_REPORT
-from ssr2_vlc.review import exporting
-from ssr2_vlc.review.previous import Previous, known_photos
-from ssr2_vlc.review.report import Review
+from ssr2_vlc.inputs.run_data import RunData
+from ssr2_vlc.photos import exporting, old_formats
+from ssr2_vlc.photos.collection import MARKER, Collection, collect
+from ssr2_vlc.photos.flags import SAVED_BY_REPORT
+from ssr2_vlc.photos.previous import Previous, known_photos
+from ssr2_vlc.run.benchmark import Arrays, Benchmark, Table
+from ssr2_vlc.run.report import Review
 from ssr2_vlc.settings import Common
 from ssr2_vlc.source import BASELINES, ROOT
-from ssr2_vlc.storage import read_json
 from ssr2_vlc.store import Store
-from ssr2_vlc.system import UserError
-
-
-def is_a_round(settings: Common) -> bool:
-    return bool(settings.unlabelled or settings.previous or settings.export or settings.only_sorts)
 
 
 def shell_line(program: str, arguments: Sequence[str], windows: bool = os.name == "nt") -> str:
@@ -47,33 +43,33 @@ def shell_line(program: str, arguments: Sequence[str], windows: bool = os.name =
     return " ".join(["\\".join(map(quoted, program.split("\\"))), *map(quoted, arguments)])
 
 
-def _next_command(settings: Common) -> str:
+def _next_command(settings: Common, folder: Path) -> str:
     """It works from any folder, and takes its other flags from this run."""
     file = settings.file
-    if settings.only_sorts:
+    if settings.method == "discover":
         file = ROOT / "discover.py"
-    elif file.parent == BASELINES:  # to which either script hands over
+    elif file.parent == BASELINES:  # to which either script dispatches
         file = ROOT / "train_vlc.py"
     is_installed = file.parent == BASELINES.parent
     script = ["-m", f"ssr2_vlc.{file.stem}"] if is_installed else [str(file)]
-    return shell_line(sys.executable, [*script, "--previous", settings.out])
+    return shell_line(sys.executable, [*script, "--previous", str(folder)])
 
 
-def _collect(settings: Common) -> photos.Collection:
+def _collect(settings: Common) -> Collection:
     known = known_photos(Path(settings.previous)) if settings.previous else None
     folders = Path(settings.labelled), Path(settings.unlabelled)
     store = Store(Path(settings.cache_dir), "readable", MAX_PIXELS, DECODING, copies.LOOK_BYTES)
-    return system.on_first(lambda: photos.collect(*folders, store, settings.export, known))
+    return system.on_first(lambda: collect(*folders, store, settings.export, known))
 
 
 def _has_saved_labels(settings: Common) -> bool:
     return bool(settings.previous and SAVED_BY_REPORT.fullmatch(Path(settings.labelled).name))
 
 
-def _check_for_loose_photos(settings: Common, collection: photos.Collection) -> None:
+def _check_for_loose_photos(settings: Common, collection: Collection) -> None:
     """Only a person who has reviewed a run may have labelled every photo. Otherwise one "label" most likely means none."""
     split = collection.split
-    is_reviewed = _has_saved_labels(settings) or Path(settings.labelled, photos.MARKER).exists()
+    is_reviewed = _has_saved_labels(settings) or Path(settings.labelled, MARKER).exists()
     if is_reviewed or ((split.labels < 0) & ~collection.are_junk().numpy()).any():
         return
     sizes = np.bincount(split.labels + 1)[1:]
@@ -82,45 +78,43 @@ def _check_for_loose_photos(settings: Common, collection: photos.Collection) -> 
     raise DataError(f"nothing is left to sort: {cause}, {commonest}. Take the label off the photos that are not sorted yet")
 
 
-class Round:
-    """A run calls these in their order here."""
+class Round(Benchmark):
+    """The source of a run's images. photos: a person's own, or None where a dataset is given with --previous or --export."""
 
     def __init__(self, settings: Common, validates: bool) -> None:
-        self.settings = settings
         self.photos = None if settings.dataset else _collect(settings)
         if self.photos:
             _check_for_loose_photos(settings, self.photos)
-            self.given = Given(settings, self.photos.split, validates, self.photos)
+            self.settings = settings
+            self.data = RunData(settings, self.photos.split, validates, self.photos.hashes)
         else:
-            self.given = Given(settings, datasets.load(settings), validates)
-        self.split = self.given.splits.scored
+            super().__init__(settings, validates)
+        self.split = self.data.splits.scored
         self.junk = self.photos.are_junk() if self.photos else torch.zeros(len(self.split.paths), dtype=torch.bool)
-        self.skipped = self.photos.skipped if self.photos else []
         if settings.export:
             in_use = [Path(settings.out), Path(settings.cache_dir)]
             system.on_first(lambda: exporting.check_export(Path(settings.export), self.split, in_use))
+
+    def contents(self) -> dict[str, str]:
+        if not self.photos:
+            return super().contents()
+        return self.data.contents(self.photos.listed) | {"paths": files.digest(list(self.photos.rows()))}
+
+    def old_contents(self, config: Mapping[str, Any]) -> dict[str, str]:
+        return upgrade.contents(self.settings, self.data, config, self.photos and old_formats.listed(self.settings, self.photos))
+
+    def old_checkpoint(self, tensors: dict[str, Tensor], facts: Mapping[str, Any]) -> dict[str, Tensor]:
+        return old_formats.with_a_row_a_photo(tensors, facts, self.settings, self.photos) if self.photos else tensors
 
     @functools.cached_property
     def previous(self) -> Previous | None:
         if not self.settings.previous:
             return None
-        return Previous(Path(self.settings.previous), self.split, self.given.images.scored.hashes)
-
-    def renames(self) -> bool:
-        """Whether the finished run is given another --vocabulary, for which its files are written again."""
-        vocabulary, folder = self.settings.vocabulary, Path(self.settings.out)
-        if not (self.settings.only_sorts and vocabulary):
-            return False
-        result, predictions = read_json(folder / "results.json"), folder / "predictions.csv"
-        if result["vocabulary"] == content_hash(vocabulary):
-            return False
-        if predictions.exists() and content_hash(str(predictions)) != result["predictions"]:
-            raise UserError(f"{predictions} has been edited, and --vocabulary would overwrite it: move it elsewhere first")
-        return True
+        return Previous(Path(self.settings.previous), self.split, self.data.images.scored.hashes)
 
     def begin(self) -> Sets[Images]:
         """The images, with what is known of a person's photos: junk, copies, and those that hold a guessed class in place."""
-        images, previous = self.given.images, self.previous
+        images, previous = self.data.images, self.previous
         if self.settings.export:
             exporting.check_unused(Path(self.settings.export))
         if not self.photos:
@@ -132,18 +126,12 @@ class Round:
 
     def staying(self) -> Tensor | None:
         """The clusters (N,) that the photos had in the round before, if they are to stay in them."""
-        return self.previous.staying(self.given.k) if self.previous else None
+        return self.previous.staying(self.data.k) if self.previous else None
 
-    def settled(self, answers: Answers) -> Answers:
-        """Junk is among the outliers. It is no frame of a burst that is not junk, and the other way round."""
+    def carry_over(self, answers: Answers, names: list[str], vocabulary: str) -> tuple[Answers, dict[str, Any]]:
+        """Classes keep their names and numbers. Junk is among the outliers, and shares a burst only with junk."""
         stand_ins = answers.stand_ins.where(self.junk == self.junk[answers.stand_ins], torch.arange(len(self.junk)))
-        return answers._replace(outliers=answers.outliers | self.junk, stand_ins=stand_ins)
-
-    def carried_over(self, answers: Answers, names: list[str], vocabulary: str) -> tuple[Answers, dict[str, Any]]:
-        """The answers, and entries for results.json: the names and numbers that classes keep, and what has changed.
-
-        vocabulary: the hash of that file, if there is one.
-        """
+        answers = answers._replace(outliers=answers.outliers | self.junk, stand_ins=stand_ins)
         entries: dict[str, Any] = {"other_paths": self.photos.other_paths} if self.photos else {}
         if not (previous := self.previous):
             return answers, entries
@@ -156,11 +144,10 @@ class Round:
         entries |= {"numbers": numbers, "since": since, "anchored": previous.anchored}
         return answers._replace(confidence=previous.as_guesses(answers.clusters, answers.confidence)), entries
 
-    def review(self) -> Review:
-        """What the report needs for correcting. This writes skipped.csv and conflicts.csv too."""
+    def review(self, folder: Path) -> Review:
+        """This writes skipped.csv and conflicts.csv too."""
         if not (collection := self.photos):
             return Review()
-        folder = Path(self.settings.out)
         if collection.skipped:
             files.write_csv(folder / "skipped.csv", ("path", "reason"), collection.skipped)
         if collection.conflicts:
@@ -171,10 +158,11 @@ class Round:
             elsewhere=collection.from_elsewhere(),
             conflicts=[(path, label, rows[path]) for path, label in collection.conflicts],
             missing=collection.missing,
-            command=_next_command(self.settings),
+            skipped=collection.skipped,
+            command=_next_command(self.settings, folder),
         )
 
-    def for_each_loose_file(self, table: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def predictions(self, table: Table) -> Table:
         """The rows of predictions.csv, from one for each photo. A further file of a photo is a duplicate of its first."""
         is_loose = (self.split.labels < 0) & ~self.junk.numpy()
         if not self.photos:
@@ -188,7 +176,7 @@ class Round:
                 found[-1]["duplicate_of"] = of_photo["path"]
         return found
 
-    def for_each_file(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def arrays(self, arrays: Arrays) -> Arrays:
         """The arrays of embeddings.npz, from those of the photos. By `pictures`, a photo is known after its tags were edited."""
         if not self.photos:
             return arrays
@@ -201,16 +189,16 @@ class Round:
             "pictures": np.array([copies.picture(self.photos.looks[path]) for path in paths]),
         }
 
-    def export(self, names: Sequence[str]) -> None:
+    def export(self, folder: Path, names: Sequence[str]) -> None:
         """An export that exists may hold corrections by now, so it is never laid out again."""
         if not self.settings.export:
             return
-        folder, copy = Path(self.settings.export), self.settings.export_as == "copy"
-        predictions = exporting.read_predictions(Path(self.settings.out, "predictions.csv"), names)
-        if not exporting.is_exported(folder, predictions):
-            exporting.export(folder, self._places(predictions), predictions.marks, copy)
+        target, copy = Path(self.settings.export), self.settings.export_as == "copy"
+        predictions = exporting.read_predictions(folder / "predictions.csv", names)
+        if not exporting.is_exported(target, predictions):
+            exporting.export(target, self._places(predictions), predictions.marks, copy)
         elif copy:
-            exporting.links_to_copies(folder)
+            exporting.links_to_copies(target)
 
     def _places(self, predictions: exporting.Predictions) -> list[tuple[str, str]]:
         """The command that a report shows exports what that report showed, though its run sorts the photos afresh."""

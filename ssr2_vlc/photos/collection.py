@@ -14,41 +14,16 @@ from torch import Tensor
 
 from ssr2_vlc.data import IMAGE_SUFFIXES, DataError, Split, list_files, suffix
 from ssr2_vlc.inputs import copies
-from ssr2_vlc.inputs.images import UNREAD_SUFFIXES, content_hash
+from ssr2_vlc.inputs.copies import Skipped
+from ssr2_vlc.inputs.images import UNREAD_SUFFIXES
 from ssr2_vlc.inputs.labels import JUNK, OUTLIERS, UNLABELLED, one_spelling, read_rows
 from ssr2_vlc.rta import clean
 from ssr2_vlc.store import Store
-from ssr2_vlc.system import in_threads, say
+from ssr2_vlc.system import say
 
 MARKER = ".gcd-export"  # of an exported folder: it holds hashes of the predictions that the folder was laid out from
 NAMES = ".gcd-names"  # and this, in JSON, the name of the class that each of its folders was made for
 SETS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing")  # folders that hold class folders
-Skipped = list[tuple[str, str]]  # path and reason
-
-
-def readable(paths: Sequence[str], store: Store | None = None) -> tuple[dict[str, str], dict[str, Tensor], Skipped]:
-    """The hashes and the looks of the files that decode, and the others with their reasons."""
-    hashes, looks = {}, {}
-
-    def fault(path: str) -> str:
-        try:
-            if not os.path.isfile(path):
-                return "no such file"
-            key = hashes[path] = content_hash(path)
-            looks[path] = torch.empty(copies.LOOK_BYTES, dtype=torch.uint8)
-            if not (store and store.read(key, looks[path])):
-                looks[path] = copies.look(path)
-                if store:
-                    store.write({key: looks[path]})
-        except OSError as error:
-            return f"unreadable ({error.strerror})"
-        except DataError as error:
-            return str(error).removeprefix(f"{path}: ")
-        return ""
-
-    faults = dict(zip(paths, in_threads(fault, paths, "checking images"), strict=True))
-    good = [path for path in paths if not faults[path]]
-    return {path: hashes[path] for path in good}, looks, [(path, why) for path, why in faults.items() if why]
 
 
 def announce(skipped: Skipped, most: int = 10) -> None:
@@ -229,7 +204,7 @@ def collect(
     labelled: Path, unlabelled: Path, store: Store | None = None, export: str = "", known: KnownPhotos | None = None
 ) -> Collection:
     written, inbox, skipped = _listed(labelled, unlabelled, export)
-    hashes, looks, bad = readable(list(dict.fromkeys([*sorted(path for path, _ in written), *inbox])), store)
+    hashes, looks, bad = copies.readable(list(dict.fromkeys([*sorted(path for path, _ in written), *inbox])), store)
 
     known = known or KnownPhotos()
     hashes = known.recognise(hashes, looks)

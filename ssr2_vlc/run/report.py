@@ -34,7 +34,7 @@ SIDE = 96
 IN_BROWSERS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".avif"}
 PREVIEWS = 10_000  # at most, of photos in other formats
 PREVIEW_PIXELS = 150_000_000  # of all those together
-FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).with_name("page")
 TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(FOLDER), autoescape=True, trim_blocks=True)
 TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
@@ -47,6 +47,7 @@ class Review(NamedTuple):
     elsewhere: Sequence[int] = ()  # those that are not in the inbox, and so reach the next round only through the saved file
     conflicts: Sequence[tuple[str, str, int]] = ()  # the path, label and row of each photo that has several labels
     missing: Sequence[tuple[str, str]] = ()  # the path and label of each labelled photo that cannot be read
+    skipped: Sequence[tuple[str, str]] = ()  # the path and the reason of each file that was not read
     command: str = ""  # the next round's, but for its file of labels
 
 
@@ -209,7 +210,6 @@ def render(
     words: Sequence[Sequence[str]],
     result: dict[str, Any],
     log: Sequence[dict[str, float]],
-    skipped: Sequence[tuple[str, str]],
     review: Review,
 ) -> str:
     """`answers` has the labelled images in their classes. z: unit embeddings (N, d)."""
@@ -252,7 +252,7 @@ def render(
             {"x": x, "y": y, "id": c, "row": row, "colour": colour(c), "new": c >= result["n_old"]} for (x, y), c, row in points
         ],
         curves=_curves(log),
-        skipped=skipped[:LISTED],
+        skipped=review.skipped[:LISTED],
         run=run,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

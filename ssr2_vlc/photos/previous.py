@@ -10,12 +10,12 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from ssr2_vlc import upgrade
 from ssr2_vlc.data import Split
 from ssr2_vlc.discovery.fitting import Answers
 from ssr2_vlc.inputs.labels import JUNK, OUTLIERS
-from ssr2_vlc.inputs.photos import KnownPhotos
-from ssr2_vlc.review.naming import distinct
+from ssr2_vlc.photos import old_formats
+from ssr2_vlc.photos.collection import KnownPhotos
+from ssr2_vlc.run.naming import distinct
 from ssr2_vlc.storage import cluster_names, read_json
 from ssr2_vlc.system import UserError
 
@@ -36,7 +36,7 @@ def known_photos(folder: Path) -> KnownPhotos:
 
 def _embeddings(folder: Path, result: dict[str, Any], hashes: Mapping[str, str]) -> dict[str, np.ndarray]:
     try:
-        return upgrade.embeddings(folder, result, hashes)
+        return old_formats.embeddings(folder, result, hashes)
     except (OSError, ValueError, LookupError) as error:
         raise UserError(f"--previous {folder} has a damaged or missing file ({error}): restore it") from error
 

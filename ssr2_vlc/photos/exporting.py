@@ -13,8 +13,8 @@ from ssr2_vlc.data import DataError, Split
 from ssr2_vlc.files import digest
 from ssr2_vlc.inputs.images import content_hash
 from ssr2_vlc.inputs.labels import OUTLIERS, read_labels
-from ssr2_vlc.inputs.photos import MARKER, NAMES
 from ssr2_vlc.inputs.tables import read_table
+from ssr2_vlc.photos.collection import MARKER, NAMES
 from ssr2_vlc.rta import clean
 from ssr2_vlc.system import say
 

@@ -1,6 +1,6 @@
 """The images that a run is given, and their hash."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ import torch
 from ssr2_vlc import system
 from ssr2_vlc.data import DataError, Split
 from ssr2_vlc.files import digest
-from ssr2_vlc.inputs import copies, photos
+from ssr2_vlc.inputs import copies
 from ssr2_vlc.inputs.datasets import three_sets
 from ssr2_vlc.inputs.images import Images, content_hash
 from ssr2_vlc.settings import Common
@@ -16,24 +16,22 @@ from ssr2_vlc.settings import Common
 COMPARED = 100_000  # training images, up to which test images are compared with them by their looks too
 
 
-class Given:
-    """`splits` hold the hidden labels, and `images` none. collection: where the split is that of a person's photos."""
+class RunData:
+    """`splits` hold the hidden labels, and `images` none. hashes: the images' by their paths, if they are known already."""
 
-    def __init__(self, settings: Common, split: Split, validates: bool, collection: photos.Collection | None = None) -> None:
+    def __init__(self, settings: Common, split: Split, validates: bool, hashes: Mapping[str, str] | None = None) -> None:
         if split.labels.max() < 0:
             raise DataError("the split labels no image: give more --known-classes, or a larger --labelled-share")
-        if split.labels.min() >= 0 and not collection:
-            raise DataError("the split leaves no image unlabelled: give fewer --known-classes, or a smaller --labelled-share")
         self.splits = three_sets(settings, split, validates)
         self.k = _given_k(settings, self.splits.pool)
-        self.collection = collection
+        self._hashes = hashes
         self.images = self.splits.map(self._images)
         self._as_read = list({id(part): part for part in self.images}.values())
         self._leave_copies_out(settings)
 
     def _images(self, split: Split) -> Images:
-        if self.collection:
-            hashes = [self.collection.hashes[path] for path in split.paths]
+        if self._hashes:
+            hashes = [self._hashes[path] for path in split.paths]
         else:
             hashes = system.in_shares(lambda some: system.in_threads(content_hash, some, "reading images"), split.sources)
         return Images(split.sources, hashes, torch.from_numpy(split.labels))
@@ -68,15 +66,17 @@ class Given:
         self.splits = self.splits._replace(**{which: rest})
         self.images = self.images._replace(**{which: self._images(rest)})
 
-    def contents(self) -> dict[str, str]:
-        """Hashes that no path enters: of the "images" that are trained on and scored, and of those for "validation"."""
+    def contents(self, listed: Split | None = None) -> dict[str, str]:
+        """Hashes that no path enters: of the "images" that are trained on and scored, and of those for "validation".
+
+        listed: the files with their labels as they were given, where the pool was derived from those.
+        """
 
         def of(split: Split, images: Images) -> str:
             hidden = [None if column is None else column.tolist() for column in (split.truth, split.groups)]
             return digest(images.hashes, split.labels.tolist(), split.old_classes, hidden)
 
         hashes = self.splits.map(of, self.images)
-        listed = self.collection.listed if self.collection else None  # which has a person's junk, and labels that conflict
         of_listed = of(listed, self._images(listed)) if listed else hashes.pool
         return {"images": digest(hashes.pool, hashes.scored, of_listed), "validation": hashes.validation}
 
@@ -89,7 +89,7 @@ class Given:
 
 def _are_copies(paths: Sequence[str], others: Sequence[str]) -> np.ndarray:
     """Which of these photos are among the others, though shrunk or compressed anew. One that cannot be read is not."""
-    hashes, looks, _ = photos.readable([*others, *paths])
+    hashes, looks, _ = copies.readable([*others, *paths])
     originals = copies.originals(torch.stack([looks[path] for path in hashes]), torch.zeros(len(hashes)))
     original_of = dict(zip(hashes, originals.tolist(), strict=True))
     taken = {original_of[path] for path in others if path in hashes}

@@ -1,1 +1,0 @@
-"""A person's rounds: names, the report, what has changed, and exports."""
