@@ -28,6 +28,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import ssr2_vlc.threads  # noqa: F401
+
 import clip
 import numpy as np
 import psutil

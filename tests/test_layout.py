@@ -43,7 +43,6 @@ def layer(module):
 
 
 def test_imports_go_down_the_layers_without_a_cycle():
-    modules = list(FILES)
     graph = {module: imports(ast.walk(tree(file))) for module, file in FILES.items()}
     assert {"losses", "run.experiment", "features.text"} <= graph["train_ssr2"]
 

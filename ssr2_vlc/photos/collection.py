@@ -17,6 +17,8 @@ from ssr2_vlc.inputs import copies
 from ssr2_vlc.inputs.copies import Skipped
 from ssr2_vlc.inputs.images import UNREAD_SUFFIXES
 from ssr2_vlc.inputs.labels import JUNK, OUTLIERS, UNLABELLED, one_spelling, read_rows
+from ssr2_vlc.photos import sorted_folder
+from ssr2_vlc.photos.sorted_folder import SortedFolder
 from ssr2_vlc.rta import clean
 from ssr2_vlc.store import Store
 from ssr2_vlc.system import say
@@ -75,6 +77,7 @@ class Collection(NamedTuple):
     conflicts: list[tuple[str, str]]  # paths and labels of the photos that have several labels
     missing: list[tuple[str, str]]  # and of the labelled photos that cannot be read
     other_paths: dict[str, str]  # the hashes of labelled photos, by paths at which they no longer are
+    sorted_folder: SortedFolder | None
 
     def rows(self) -> dict[str, int]:
         """Of every file."""
@@ -175,11 +178,20 @@ def _class_folders(folder: Path, paths: Sequence[str]) -> dict[str, str]:
     return one_spelling({path: clean(names.get(part[0], part[0])) for path, part in parts.items() if len(part) > 1})
 
 
-def _listed(labelled: Path, unlabelled: Path, export: str) -> tuple[list[tuple[str, str]], list[str], Skipped]:
-    """Paths with their labels, and the inbox's paths.
+def _photos_in(folder: Path, *others: Path) -> list[str]:
+    """Those that are in none of the other folders that lie inside this one."""
+    inner = tuple(f"{other.resolve()}{os.sep}" for other in others if folder.resolve() in other.resolve().parents)
+    return [path for path in list_photos(folder) if not (inner and place(path).startswith(inner))]
 
-    If one folder lies inside the other, its images belong to the inner one alone. The export's are never read.
-    """
+
+def _in_class_folders(folder: Path, *others: Path) -> tuple[list[tuple[str, str]], Skipped]:
+    """Paths with their labels."""
+    found = _photos_in(folder, *others)
+    labels = _class_folders(folder, found)
+    return list(labels.items()), [(path, "not in a class folder") for path in found if path not in labels]
+
+
+def _check(labelled: Path, unlabelled: Path) -> None:
     if not labelled.exists():
         raise DataError(f"--labelled {labelled} does not exist: give a folder of class folders, or a CSV of path,label")
     if not unlabelled.is_dir():
@@ -187,30 +199,35 @@ def _listed(labelled: Path, unlabelled: Path, export: str) -> tuple[list[tuple[s
     if labelled.resolve() == unlabelled.resolve():
         raise DataError("--labelled and --unlabelled are the same folder: give the sorted photos a folder of their own")
 
-    def listing(folder: Path, *inner: Path) -> list[str]:
-        apart = tuple(f"{part.resolve()}{os.sep}" for part in inner if folder.resolve() in part.resolve().parents)
-        return [path for path in list_photos(folder) if not (apart and place(path).startswith(apart))]
-
-    exported = [Path(export)] if export else []
-    inbox = listing(unlabelled, labelled, *exported)
-    if not labelled.is_dir():
-        return list({(path, label) for _, path, label in read_rows(labelled)}), inbox, []
-    found = listing(labelled, unlabelled, *exported)
-    labels = _class_folders(labelled, found)
-    return list(labels.items()), inbox, [(path, "not in a class folder") for path in found if path not in labels]
-
 
 def collect(
-    labelled: Path, unlabelled: Path, store: Store | None = None, export: str = "", known: KnownPhotos | None = None
+    labelled: Path,
+    unlabelled: Path,
+    store: Store | None = None,
+    export: str = "",
+    known: KnownPhotos | None = None,
+    earlier: SortedFolder | None = None,
 ) -> Collection:
-    written, inbox, skipped = _listed(labelled, unlabelled, export)
-    hashes, looks, bad = copies.readable(list(dict.fromkeys([*sorted(path for path, _ in written), *inbox])), store)
+    """If one folder lies inside the other, its images belong to the inner one alone. The export's are never read.
+
+    earlier: the sorted folder of the round whose report saved the table `labelled`.
+    """
+    _check(labelled, unlabelled)
+    exported = [Path(export)] if export else []
+    inbox = _photos_in(unlabelled, labelled, *exported)
+    folder = Path(earlier.path) if earlier else labelled
+    in_folder, skipped = _in_class_folders(folder, unlabelled, *exported) if folder.is_dir() else ([], [])
+    written = in_folder if labelled.is_dir() else list({(path, label) for _, path, label in read_rows(labelled)})
+    paths = [*sorted(path for path, _ in written), *(path for path, _ in in_folder), *inbox]
+    hashes, looks, bad = copies.readable(list(dict.fromkeys(paths)), store)
 
     known = known or KnownPhotos()
     hashes = known.recognise(hashes, looks)
     former = {} if labelled.is_dir() else known.by_path  # in class folders, a photo's path is its label
     now_at = _followed([path for path, _ in written], hashes, former)
     pairs = sorted({(now_at[path], label) for path, label in written}, key=lambda pair: pair[::-1])
+    if earlier:
+        pairs = sorted_folder.merge(pairs, in_folder, hashes, earlier.now)
     bad = [(path, reason) for path, reason in bad if now_at.get(path, path) == path]
     present = [pair for pair in pairs if pair[0] in hashes]
     missing = [pair for pair in _with_labels(pairs) if pair[0] not in hashes]
@@ -233,4 +250,7 @@ def collect(
         say(f"{len(missing):,} labelled photos are missing or unreadable: their labels are kept")
     other_paths = {path: former[path] for path in now_at if path in former and path not in hashes}
     listed = _split(_with_labels(present), inbox)
-    return Collection(split, skipped + bad, hashes, looks, listed, marks, conflicts, missing, other_paths)
+    record = None
+    if earlier or labelled.is_dir():
+        record = SortedFolder(str(folder), sorted_folder.classes(in_folder, hashes), earlier.now if earlier else None)
+    return Collection(split, skipped + bad, hashes, looks, listed, marks, conflicts, missing, other_paths, record)

@@ -21,7 +21,7 @@ from ssr2_vlc.inputs.datasets import Sets
 from ssr2_vlc.inputs.images import DECODING, MAX_PIXELS, Images
 from ssr2_vlc.inputs.labels import JUNK
 from ssr2_vlc.inputs.run_data import RunData
-from ssr2_vlc.photos import exporting, old_formats
+from ssr2_vlc.photos import exporting, old_formats, sorted_folder
 from ssr2_vlc.photos.collection import MARKER, Collection, collect
 from ssr2_vlc.photos.flags import SAVED_BY_REPORT
 from ssr2_vlc.photos.previous import Previous, known_photos
@@ -29,6 +29,7 @@ from ssr2_vlc.run.benchmark import Arrays, Benchmark, Table
 from ssr2_vlc.run.report import Review
 from ssr2_vlc.settings import Common
 from ssr2_vlc.source import BASELINES, ROOT
+from ssr2_vlc.storage import read_json
 from ssr2_vlc.store import Store
 
 
@@ -57,9 +58,14 @@ def _next_command(settings: Common, folder: Path) -> str:
 
 def _collect(settings: Common) -> Collection:
     known = known_photos(Path(settings.previous)) if settings.previous else None
+    earlier = None
+    if _has_saved_labels(settings):
+        earlier = sorted_folder.of_run(
+            Path(settings.previous), read_json(Path(settings.previous, "results.json")), settings.labelled
+        )
     folders = Path(settings.labelled), Path(settings.unlabelled)
     store = Store(Path(settings.cache_dir), "readable", MAX_PIXELS, DECODING, copies.LOOK_BYTES)
-    return system.on_first(lambda: collect(*folders, store, settings.export, known))
+    return system.on_first(lambda: collect(*folders, store, settings.export, known, earlier))
 
 
 def _has_saved_labels(settings: Common) -> bool:
@@ -145,13 +151,15 @@ class Round(Benchmark):
         return answers._replace(confidence=previous.as_guesses(answers.clusters, answers.confidence)), entries
 
     def review(self, folder: Path) -> Review:
-        """This writes skipped.csv and conflicts.csv too."""
+        """This writes skipped.csv, conflicts.csv and sorted.json too."""
         if not (collection := self.photos):
             return Review()
         if collection.skipped:
             files.write_csv(folder / "skipped.csv", ("path", "reason"), collection.skipped)
         if collection.conflicts:
             files.write_csv(folder / "conflicts.csv", ("path", "label"), collection.conflicts)
+        if collection.sorted_folder:
+            collection.sorted_folder.save(folder)
         rows = collection.rows()
         return Review(
             marked=self.junk.nonzero()[:, 0].tolist(),

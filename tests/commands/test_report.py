@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, Finished, Trainer, paint_classes, unit
+from helpers import ROOT, Finished, Trainer, paint, paint_classes, unit
 from PIL import Image
 
 import discover
@@ -376,6 +376,57 @@ def test_labels_follow_moved_photos_and_outlast_missing_ones_and_conflicts(first
     assert Page(tabs, page.next_round()).said() == dict.fromkeys(["back.png", *whole("renamed")[1:]], "ours")
 
 
+def labels_of(page):
+    return {"/".join(Path(path).parts[-3:]): label for path, label in page.saved()}
+
+
+def test_a_sorted_folder_that_is_renamed_after_saving_keeps_its_labels_and_renames_its_class(first, tabs, tmp_path):
+    page = Page(tabs, first)
+    page.show_all()
+    page.on("inbox/class0/0.png", "c")
+    page.on("sorted/class0/3.png", "j")
+    (tmp_path / "sorted/class0").rename(tmp_path / "sorted/towhee")
+    second = page.next_round()
+    expected = {f"sorted/towhee/{i}.png": "towhee" for i in range(3)} | {"sorted/towhee/3.png": "(junk)"}
+    assert labels_of(Page(tabs, second)).items() >= (expected | {"inbox/class0/0.png": "towhee"}).items()
+    assert second.results["n_labelled"] == 8 and second.results["since"]["renamed"] == [["class0", "towhee"]]
+
+
+def test_photos_that_are_added_to_the_sorted_folder_or_moved_in_it_are_labelled_in_every_round(first, tabs, tmp_path):
+    page, rng = Page(tabs, first), np.random.default_rng(7)
+    page.show_all()
+    page.on("sorted/class0/0.png", "u")
+    page.press("sorted/class0/1.png", "Rename", "chat")
+    paint(tmp_path / "sorted/class0/added.png", 0, rng)
+    paint(tmp_path / "sorted/wren/added.png", 2, rng)
+    second = page.next_round()
+    expected = {"sorted/class0/added.png": "chat", "sorted/wren/added.png": "wren", "sorted/class0/0.png": "(unlabelled)"}
+    assert labels_of(Page(tabs, second)).items() >= expected.items()
+
+    discover.main(["--previous", str(second.folder), "--out", str(tmp_path / "with the same table")])
+    page = Page(tabs, Finished(tmp_path / "with the same table"))
+    assert labels_of(page).items() >= expected.items()
+    (tmp_path / "sorted/class0/2.png").rename(tmp_path / "sorted/wren/moved.png")
+    labels = labels_of(Page(tabs, page.next_round()))
+    assert labels.items() >= (expected | {"sorted/wren/moved.png": "wren"}).items() and "sorted/class0/2.png" not in labels
+
+
+def test_junk_takes_a_whole_burst(train, tabs, tmp_path):
+    paint_classes(tmp_path / "sorted", 2, 4)
+    paint_classes(tmp_path / "inbox", 3, 8, seed=1)
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 255, (4, 4, 3), np.uint8)).resize((120, 120))
+    for side in (120, 100, 80):
+        photo.resize((side, side)).save(tmp_path / f"inbox/{side}.png")
+    page = Page(tabs, train.discover(tmp_path / "sorted", tmp_path / "inbox"))
+    page.show_all()
+    assert page.photo("120.png").locator(".frames").text_content() == "×3"
+    page.on("120.png", "j")
+    exported = page.export()[1]
+    assert [exported[content_hash(str(tmp_path / f"inbox/{side}.png"))] for side in (120, 100, 80)] == ["(junk)"] * 3
+    again = Page(tabs, Finished(max(tmp_path.glob("*/results.json"), key=os.path.getmtime).parent))
+    assert again.classes()["(junk)"] == [str(tmp_path / "inbox/120.png")] and "(outliers)" not in again.classes()
+
+
 def test_both_labels_of_a_conflict_are_saved_until_it_is_corrected(train, tabs, tmp_path):
     paint_classes(tmp_path / "sorted", 2, 4)
     paint_classes(tmp_path / "inbox", 2, 4, seed=1)
@@ -453,6 +504,58 @@ def test_in_a_narrow_window_the_bar_never_hides_the_focused_photo(shown, request
     for _ in range(15):
         page.keyboard.press("ArrowDown")
         page.wait_for_function("() => document.activeElement.getBoundingClientRect().bottom <= bar.getBoundingClientRect().top")
+
+
+@pytest.fixture
+def narrow(shown):
+    wide = shown.page.viewport_size
+    shown.page.set_viewport_size({"width": 360, "height": 640})
+    yield shown
+    shown.page.set_viewport_size(wide)
+
+
+def test_in_a_narrow_window_a_notice_has_two_lines_at_most(narrow):
+    narrow.on("class2/0.png", "j")
+    narrow.page.keyboard.press("z")
+    narrow.photo("class2/1.png").dispatch_event("click")
+    notice, bar = (narrow.page.locator(part).bounding_box() for part in ("#notice", "#bar"))
+    assert "Undone" in narrow.page.inner_text("#notice") and notice["height"] < 45 < notice["width"] and bar["height"] < 200
+
+
+def test_in_a_narrow_window_split_brings_its_proposal_into_view(train, narrow, tabs, tmp_path):
+    paint_classes(tmp_path / "sorted", 2, 4)
+    paint_classes(tmp_path / "inbox", 2, 30, seed=1)
+    narrow.page.goto((train.discover(tmp_path / "sorted", tmp_path / "inbox").folder / "report.html").as_uri())
+    narrow.show_all()
+    narrow.card("inbox/class0/0.png").get_by_role("button", name="Split").click()
+    narrow.page.wait_for_function("""() => [...document.querySelectorAll("article:not(#suggested) [aria-checked=true]")]
+      .map((photo) => photo.getBoundingClientRect())
+      .some(({ top, bottom }) => top >= 0 && bottom <= bar.getBoundingClientRect().top)""")
+
+
+def test_tab_in_the_bar_does_not_move_the_page(narrow):
+    page = narrow.page
+    narrow.photo("class2/0.png").click()
+    page.locator("#confirm").evaluate("(button) => button.focus({ preventScroll: true })")
+    before = page.evaluate("scrollY")
+    for _ in range(3):
+        page.keyboard.press("Tab")
+    assert narrow.focused() == "Take their labels off" and page.evaluate("scrollY") == before
+
+
+def test_split_leaves_what_another_tab_has_moved_and_offers_a_free_name(shown, tabs, unchanged):
+    other, name = Page(tabs, unchanged), shown.name_of("class2/0.png")
+    other.show_all()
+    for photo in ("class2/1.png", "class2/2.png"):
+        shown.photo(photo).dispatch_event("click")
+    shown.press("class2/0.png", "Split")
+    other.on("class2/1.png", "j")
+    shown.page.wait_for_function("() => document.querySelector('#junk figure')")
+    shown.page.click("#ask button.main")
+    shown.photo("class2/3.png").dispatch_event("click")
+    shown.press("class2/0.png", "Split")
+    shown.page.click("#ask button.main")
+    assert shown.said() == {"class2/1.png": "(junk)", "class2/2.png": f"{name} 2", "class2/3.png": f"{name} 3"}
 
 
 def test_a_dialog_takes_the_class_as_another_tab_has_left_it_and_undo_says_what_it_undid(shown, tabs, unchanged):

@@ -97,7 +97,7 @@ def test_hidden_labels_and_the_true_k_change_nothing_but_the_score(script, choic
     blind = train(script, *flags)
     ours, theirs = ([row | {"true_class": ""} for row in run.predictions] for run in (blind, honest))
     assert ours == theirs and blind.same_weights(honest)
-    assert blind.results["k_true"] == 9 and blind.results["nmi"] != honest.results["nmi"]
+    assert blind.results["k_true"] == 9 and blind.results["all"] != honest.results["all"]
     assert blind.results.get("best_epoch") == honest.results.get("best_epoch")
 
 

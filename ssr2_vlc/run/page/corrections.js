@@ -236,8 +236,9 @@ function labels() {
   const elsewhere = new Set(run.elsewhere);
   for (let row = 0; row < COUNT; row++) {
     const standIn = run.standIn[row];
-    // A burst's other frames were never shown, so they get no new label. The next run puts them with the one that was.
-    const isSpokenOf = cameLabelled.has(row) || (row === standIn && state.corrected[row]);
+    // A burst's other frames were never shown, so they get no class. The next run puts them with the one that was.
+    // Junk is no class that they could follow it into, so they are marked too.
+    const isSpokenOf = cameLabelled.has(row) || (state.corrected[standIn] && (row === standIn || state.place[standIn] === JUNK));
     const hasLostItsGuess = state.place[row] === OUTLIER && !outliers.has(row) && !cameLabelled.has(row);
     if (isSpokenOf && state.labelled[standIn]) {
       pairs.push([pathOf(row), nameOf(state.place[standIn])]);

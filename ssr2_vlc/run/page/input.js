@@ -67,17 +67,28 @@ function likelyToLeave(place, rows) {
   return choices.find((part) => part.length && part.length < rows.length) ?? rows.slice(-1);
 }
 
-// The selected photos leave. With none selected it only selects some, for the person to check.
+// The class's name with the first number that makes it free.
+function freeName(place) {
+  let number = 2;
+  while (findClass(`${nameOf(place)} ${number}`) !== undefined) number++;
+  return `${nameOf(place)} ${number}`;
+}
+
+// The selected photos leave, if no other tab has moved them by then. With none selected it only selects some, for the person to check.
 function split(place, rows) {
   const leaving = rows.filter((row) => selected.has(row));
   if (leaving.length) {
-    ask(`Label the ${leaving.length} of ${rows.length} photos that leave as:`, `${nameOf(place)} 2`, (name) => moveTo(leaving, name));
+    const stillHere = () => leaving.filter((row) => state.place[row] === place);
+    const objection = () => (stillHere().length ? "" : "Another tab has moved these photos.");
+    const question = `Label the ${leaving.length} of ${rows.length} photos that leave as:`;
+    ask(question, freeName(place), (name) => moveTo(stillHere(), name), objection);
     return;
   }
   proposed = new Set(likelyToLeave(place, rows));
   selected.clear();
   proposed.forEach((row) => selected.add(row));
   draw();
+  cardOf(place).querySelector(".strips > div").scrollIntoView({ block: "nearest" });
 }
 
 function classButtons(place, rows) {
@@ -237,6 +248,6 @@ byId("before").onclick = () => stepEnlarged(-1);
 byId("after").onclick = () => stepEnlarged(1);
 byId("bar").hidden = byId("help").hidden = false;
 new ResizeObserver(() => {
-  document.documentElement.style.scrollPaddingBottom = `${byId("bar").offsetHeight + 16}px`; // so that it hides no focused photo
+  document.documentElement.style.setProperty("--bar", `${byId("bar").offsetHeight + 16}px`);
 }).observe(byId("bar"));
 draw();
