@@ -132,11 +132,11 @@ def prompt_rows(n: int) -> list[list[str]]:
     nouns = [noun for noun in dict.fromkeys(rta.wordnet("lemma").values()) if len(noun) < 18]
     rng.shuffle(nouns)
     words = itertools.cycle(nouns)
-    looks = ["a long tail", "small white petals", "four wheels", "a round body", "dark wings", "a handle", "thick fur"]
+    parts = ["a long tail", "small white petals", "four wheels", "a round body", "dark wings", "a handle", "thick fur"]
     rows = []
     for _ in range(n):
         tags = [next(words) for _ in range(4)]
-        attributes = [f"{next(words)} which has {' and '.join(rng.sample(looks, 2))}" for _ in range(4)]
+        attributes = [f"{next(words)} which has {' and '.join(rng.sample(parts, 2))}" for _ in range(4)]
         rows.append(["A photo of a flower", *tags, *attributes])
     return rows
 

@@ -122,10 +122,10 @@ def kmeans(x: Array, k: int, labels: Array | None = None, seed: int = 0, restart
 
     rows = sample(len(x), max(SAMPLE, 20 * k), seed)
     part, part_labels = x[rows], labels[rows]
-    loose = part[part_labels < 0] if (part_labels < 0).any() else part
+    unlabelled = part[part_labels < 0] if (part_labels < 0).any() else part
     generator = torch.Generator().manual_seed(seed)
     restarts = restarts or min(10, max(1, 10**7 // (len(x) * k)))
-    tries = [_lloyd(part, part_labels, _seed_centres(loose, known, k, generator)[position], 200) for _ in range(restarts)]
+    tries = [_lloyd(part, part_labels, _seed_centres(unlabelled, known, k, generator)[position], 200) for _ in range(restarts)]
     centres = max(tries, key=lambda attempt: attempt[1])[0]
     if len(part) < len(x):
         centres = _lloyd(x, labels, centres, 10)[0]

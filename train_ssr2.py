@@ -52,8 +52,8 @@ class Settings(adaptive.Settings):
     has_text = True
 
     retriever: str = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"
-    tags: str = flag("Lexicon_tags.csv", "a published lexicon's name, wordnet, or a file", is_text=True)
-    attributes: str = flag("Lexicon_attributes.csv", "likewise", is_text=True)
+    tags: str = flag("Lexicon_tags.csv", "the tag lexicon: a published one's name, wordnet, or a file", is_text=True)
+    attributes: str = flag("Lexicon_attributes.csv", "the attribute lexicon", is_text=True)
     drop_class_names: bool = flag(False, "ablation: take the new classes' names out of the lexicons")
     num_tags: int = flag(4, "tags retrieved for each image", least=1)
     num_attributes: int = flag(4, "attributes retrieved for each image", least=1)
@@ -67,12 +67,12 @@ class Settings(adaptive.Settings):
     alignment: str = flag("none", "a loss between the modalities", ("none", "clip", "cico"))
     nu: float = flag(1.0, "ν, the weight of that loss")
 
-    start: str = flag("random", "of the classifiers: random, as released, or our clustering", ("clusters", "random"))
+    start: str = flag("random", "initialise the classifiers at random, as released, or from clusters", ("clusters", "random"))
     supervised_weight: float = flag(0.2, "λ, the labelled term's share of a classifier's loss", most=1)
-    student_temperature: float = flag(0.05, "of self-distillation", least=1e-3)
+    student_temperature: float = flag(0.05, "the student's temperature in self-distillation", least=1e-3)
     teacher_start: float = flag(0.035, "the teacher's temperature at epoch 0", least=1e-3)
-    teacher_end: float = flag(0.02, "and from epoch 29", least=1e-3)
-    entropy_weight: float = flag(2.0, "of the term that keeps all classes in use")
+    teacher_end: float = flag(0.02, "the teacher's temperature from epoch 29", least=1e-3)
+    entropy_weight: float = flag(2.0, "the weight of the entropy term, which keeps all classes in use")
 
     lr: float = 0.1
     encoder_lr: float = 1e-3

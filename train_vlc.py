@@ -48,14 +48,16 @@ class Settings(adaptive.Settings):
     num_words: int = flag(10, "k, the words retrieved for each view", least=1)
     text_swap: bool = flag(True, "let an image's two views exchange their words")
 
-    image_branch: str = flag("attention", "what makes v (Table 4)", ("attention", "head", "none"))
-    text_pooling: str = flag("attention", "what makes t (Table 4)", ("attention", "mean", "mean-head"))
+    image_branch: str = flag("attention", "the layer that makes the image prototype v (Table 4)", ("attention", "head", "none"))
+    text_pooling: str = flag(
+        "attention", "how words are pooled into the text prototype t (Table 4)", ("attention", "mean", "mean-head")
+    )
     patches: str = flag("trained", "the patch outputs that v attends to; frozen is far faster", ("trained", "frozen"))
-    residual: str = flag("on", "start v as the frozen embedding", ("on", "off"))
+    residual: str = flag("on", "a residual connection, so that v starts as the frozen embedding", ("on", "off"))
 
-    supervised_weight: float = flag(0.35, "λ, the share of Eq. 1", most=1)
+    supervised_weight: float = flag(0.35, "λ, the weight of the supervised loss (Eq. 1)", most=1)
     supcon: bool = flag(False, "use SupCon's denominator in Eq. 1")
-    cross_loss: str = flag("fused", "Eq. 2, or a row of Table 3", ("fused", "separate", "infonce", "clip"))
+    cross_loss: str = flag("fused", "the image-text loss: Eq. 2, or a row of Table 3", ("fused", "separate", "infonce", "clip"))
 
     batch_size: int = 256
     jitter: float = 0.4
@@ -145,7 +147,7 @@ def nearest_words(s: Settings, searcher: Tail, batch: training.Batch, keys: Tens
 def loss_terms(s: Settings, v: Tensor, t: Tensor, labels: Tensor, scale: float = 100) -> dict[str, Tensor]:
     """Eq. 3: λ·Eq. 1 + (1-λ)·Eq. 2. v, t: unit rows (2B, d). labels: (2B,), -1 for none."""
     cross = {
-        "fused": lambda: losses.cross_fusion_loss(v, t),  # Eq. 2; the others are Table 3's stand-ins for it
+        "fused": lambda: losses.cross_fusion_loss(v, t),  # Eq. 2; the others are Table 3's alternatives
         "separate": lambda: losses.separate_fusion_loss(v, t),
         "infonce": lambda: losses.info_nce(v),
         "clip": lambda: losses.clip_loss(v, t, scale),

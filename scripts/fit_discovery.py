@@ -121,12 +121,12 @@ def merging_weights(recorded: list[Merges], shares: Tensor) -> Tensor:
 
 
 def confidence_weights(drawn: list[Collection], shares: Tensor) -> Tensor:
-    """placing.py's EVIDENCE_WEIGHTS, and then its CIRCUMSTANCE_WEIGHTS."""
+    """placing.py's EVIDENCE_WEIGHTS, and then its DATASET_WEIGHTS."""
     inputs, targets = [], []
     for task, evidence, _ in progress(drawn, "clustering"):
         clusters = fitting.cluster(evidence, None, max(evidence.n_old, 1), torch.full_like(task.labels, -1), None)[0]
-        of_rows = clusters.own_rows().evidence[task.loose]
-        inputs.append(torch.cat([of_rows, placing.circumstances(evidence, clusters).expand(len(of_rows), -1)], 1))
+        of_rows = clusters.own_rows().evidence[task.unlabelled]
+        inputs.append(torch.cat([of_rows, placing.dataset_features(evidence, clusters).expand(len(of_rows), -1)], 1))
         targets.append(task.are_right(clusters.members).float())
     loss = logistic_loss(inputs, targets, shares)
     # Where hardly a row is wrong, only the penalty keeps the weights finite.
@@ -150,7 +150,7 @@ def main(argv: list[str] | None = None) -> None:
     print("WEIGHTS =", dict(zip(merging.WEIGHTS, weights.double().round(decimals=2).tolist(), strict=True)))
     of_confidence = tuple(confidence_weights(drawn, shares).double().round(decimals=2).tolist())
     print("EVIDENCE_WEIGHTS =", of_confidence[:3])
-    print("CIRCUMSTANCE_WEIGHTS =", of_confidence[3:])
+    print("DATASET_WEIGHTS =", of_confidence[3:])
 
 
 if __name__ == "__main__":

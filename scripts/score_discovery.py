@@ -24,10 +24,10 @@ from PIL import Image, ImageEnhance
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from scripts.shapes import SHAPES, Datasets, Task, add_dataset_flags, looks_of, shaped
+from scripts.shapes import SHAPES, Datasets, Task, add_dataset_flags, shaped, thumbnails_of
 from ssr2_vlc import data
 from ssr2_vlc.discovery import fitting
-from ssr2_vlc.discovery.asking import label_next
+from ssr2_vlc.discovery.suggestions import label_next
 from ssr2_vlc.inputs.images import load_image
 from ssr2_vlc.system import one_line_errors
 
@@ -53,14 +53,14 @@ def messy(datasets: Datasets, name: str, task: Task, rng: np.random.Generator) -
     others = [split.sources for other, split in datasets.splits.items() if other != name]
     junk = [others[i % len(others)][rng.integers(len(others[i % len(others)]))] for i in range(n // 20 * bool(others))]
     more = datasets.embed(added + junk)
-    looks = [*task.looks, *looks_of(added + junk)]
-    return Task(torch.cat([task.x, more]), F.pad(task.labels, (0, len(more)), value=-1), task.truth, looks, len(junk))
+    thumbnails = [*task.thumbnails, *thumbnails_of(added + junk)]
+    return Task(torch.cat([task.x, more]), F.pad(task.labels, (0, len(more)), value=-1), task.truth, thumbnails, len(junk))
 
 
 def by_discovery(task: Task, widths: list[int]) -> Figures:
     fit = task.fit(widths)
     answers, count = fit.answers, fit.n_classes
-    k, confidence = len(task.truth.unique()), answers.confidence[task.loose]
+    k, confidence = len(task.truth.unique()), answers.confidence[task.unlabelled]
     figures = {
         "All": task.accuracy(answers.clusters),
         "confidence": 100 * float(confidence.mean()),
@@ -68,7 +68,7 @@ def by_discovery(task: Task, widths: list[int]) -> Figures:
         "K in range %": 100.0 * (count.low <= k <= count.high),
         "sure %": 100 * float((confidence >= SURE).float().mean()),
         "sure and wrong %": 100 * float(((confidence >= SURE) & ~task.are_right(answers.clusters)).float().mean()),
-        "flagged %": 100 * float(answers.outliers[task.loose].float().mean()),
+        "flagged %": 100 * float(answers.outliers[task.unlabelled].float().mean()),
     }
     if task.n_junk:
         figures["junk flagged %"] = 100 * float(answers.outliers[-task.n_junk :].float().mean())
@@ -77,12 +77,12 @@ def by_discovery(task: Task, widths: list[int]) -> Figures:
 
 def unseen(task: Task, widths: list[int], rng: np.random.Generator) -> Figures:
     k = int(task.truth.max()) + 1
-    strangers = task.truth >= k - max(1, k // 10)
-    rest = (task.labels < 0) & ~strangers & torch.from_numpy(rng.random(len(task.x)) < 0.2)
-    model = fitting.fit(task.x[~strangers & ~rest], task.labels[~strangers & ~rest], None, widths=widths).model
-    later = strangers | rest
+    is_unseen = task.truth >= k - max(1, k // 10)
+    rest = (task.labels < 0) & ~is_unseen & torch.from_numpy(rng.random(len(task.x)) < 0.2)
+    model = fitting.fit(task.x[~is_unseen & ~rest], task.labels[~is_unseen & ~rest], None, widths=widths).model
+    later = is_unseen | rest
     outliers = model.sort(task.x[later]).outliers
-    flagged = [100 * float(outliers[rows[later]].float().mean()) for rows in (strangers, rest)]
+    flagged = [100 * float(outliers[rows[later]].float().mean()) for rows in (is_unseen, rest)]
     return dict(zip(("unseen flagged %", "rest flagged %"), flagged, strict=True))
 
 
@@ -110,8 +110,8 @@ def growing(task: Task, widths: list[int], rng: np.random.Generator) -> Figures:
     early = torch.ones(len(task.x), dtype=torch.bool)
     early[rng.permutation(np.flatnonzero(task.labels < 0))[: len(early) // 11]] = False
     before = fitting.fit(task.x[early], task.labels[early], None, widths=widths).answers.clusters
-    staying = torch.full_like(task.labels, -1).masked_scatter(early, before)
-    after = fitting.fit(task.x, task.labels, None, widths=widths, hints=fitting.Hints(staying)).answers.clusters
+    previous = torch.full_like(task.labels, -1).masked_scatter(early, before)
+    after = fitting.fit(task.x, task.labels, None, widths=widths, hints=fitting.Hints(previous)).answers.clusters
     stayed = Task(task.x[early], task.labels[early], before).accuracy(after[early])  # --previous matches the classes' numbers
     return {"stayed %": stayed, "All": task.accuracy(after)}
 

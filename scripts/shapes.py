@@ -15,7 +15,7 @@ from ssr2_vlc import eval as metrics
 from ssr2_vlc.discovery import fitting
 from ssr2_vlc.features.joined import JoinedEncoders
 from ssr2_vlc.features.towers import Features
-from ssr2_vlc.inputs.copies import comparing, look
+from ssr2_vlc.inputs.copies import comparing, thumbnail
 from ssr2_vlc.inputs.images import Images, content_hash
 from ssr2_vlc.photos.sorting import Settings
 from ssr2_vlc.settings import CACHE_DIR
@@ -31,7 +31,7 @@ SHAPES = {
     "tail": "as half, with the classes cut down by factors from 1 to 10",
     "rare": "as half, with the new classes cut down to six images",
     "no-new": "as half, with every class old",
-    "inbox": "1 to 9 classes of 4 to 40 loose images. Old ones have 3 to 10 labels, and often no loose image",
+    "inbox": "1 to 9 classes of 4 to 40 unlabelled images. Old ones have 3 to 10 labels, and often no unlabelled image",
     "no-label": "every class is new",
 }
 
@@ -40,21 +40,21 @@ class Task(NamedTuple):
     x: Tensor
     labels: Tensor
     truth: Tensor  # of the first rows. Those after them are not scored
-    looks: Sequence[Tensor] = ()  # of the rows' pictures
+    thumbnails: Sequence[Tensor] = ()  # of the rows' pictures
     n_junk: int = 0  # the last rows
 
     @property
-    def loose(self) -> Tensor:
+    def unlabelled(self) -> Tensor:
         """The rows that are scored."""
         return (self.labels[: len(self.truth)] < 0).nonzero()[:, 0]
 
     def fit(self, widths: Sequence[int]) -> fitting.Fit:
         """As discover.py does it."""
-        hints = fitting.Hints(are_alike=comparing((), self.looks) if self.looks else None)
+        hints = fitting.Hints(are_alike=comparing((), self.thumbnails) if self.thumbnails else None)
         return fitting.fit(self.x, self.labels, None, widths=widths, hints=hints)
 
     def are_right(self, clusters: Tensor) -> Tensor:
-        return torch.from_numpy(metrics.are_right(self.truth[self.loose], clusters[self.loose]))
+        return torch.from_numpy(metrics.are_right(self.truth[self.unlabelled], clusters[self.unlabelled]))
 
     def accuracy(self, clusters: Tensor) -> float:
         return 100 * float(self.are_right(clusters).float().mean())
@@ -66,8 +66,8 @@ def _inbox(sizes: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.
     labelled = np.minimum(rng.integers(3, 11, len(sizes)), sizes // 2) * is_old
     is_absent = is_old & (rng.random(len(sizes)) < 0.4)
     is_absent[-1] = False
-    loose = np.exp(rng.uniform(np.log(4), np.log(40), len(sizes))).round().astype(int) * ~is_absent
-    return np.minimum(labelled + loose, sizes), labelled
+    unlabelled = np.exp(rng.uniform(np.log(4), np.log(40), len(sizes))).round().astype(int) * ~is_absent
+    return np.minimum(labelled + unlabelled, sizes), labelled
 
 
 def _counts(sizes: np.ndarray, shape: str, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -103,8 +103,8 @@ def shaped(whole: Task, shape: str, rng: np.random.Generator, most_classes: int 
     rows = np.concatenate([rows[:count] for rows, count in zip(members, kept, strict=False)])
     classes = torch.from_numpy(np.repeat(np.arange(len(kept)), kept))
     is_labelled = np.concatenate([np.arange(count) < labels for count, labels in zip(kept, labelled, strict=True)])
-    looks = [whole.looks[row] for row in rows] if whole.looks else ()
-    return Task(whole.x[rows], classes.where(torch.from_numpy(is_labelled), -1), classes, looks)
+    thumbnails = [whole.thumbnails[row] for row in rows] if whole.thumbnails else ()
+    return Task(whole.x[rows], classes.where(torch.from_numpy(is_labelled), -1), classes, thumbnails)
 
 
 def add_dataset_flags(parser: argparse.ArgumentParser) -> None:
@@ -116,8 +116,8 @@ def add_dataset_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cache-dir", default=CACHE_DIR)
 
 
-def looks_of(sources: Sequence[data.Source]) -> list[Tensor]:
-    return in_threads(look, sources, "looking at photos")
+def thumbnails_of(sources: Sequence[data.Source]) -> list[Tensor]:
+    return in_threads(thumbnail, sources, "looking at photos")
 
 
 class Datasets:
@@ -141,4 +141,4 @@ class Datasets:
         """With every image labelled."""
         split = self.splits[name]
         truth = torch.tensor(split.truth)
-        return Task(self.embed(list(split.sources)), truth, truth, looks_of(split.sources))
+        return Task(self.embed(list(split.sources)), truth, truth, thumbnails_of(split.sources))

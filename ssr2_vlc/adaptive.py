@@ -159,17 +159,17 @@ def soft_kmeans(z: Tensor, labels: Tensor, clusters: Tensor, k: int, balance: bo
     With `balance`, a bias on the cosines follows Sinkhorn's update towards clusters of equal size.
     """
     rows = sample(len(z), max(SAMPLE, 50 * k))
-    loose = z[rows[labels[rows] < 0]]
+    unlabelled = z[rows[labels[rows] < 0]]
     known_means, known_sizes = class_means(z[rows], labels[rows], k)
     centres, bias = F.normalize(class_means(z, clusters, k)[0], dim=1), z.new_zeros(k)
     for _ in range(iterations):
-        cosines = loose @ centres.T
+        cosines = unlabelled @ centres.T
         for _ in range(5):
             p = ((cosines + bias) / TEMPERATURE).softmax(1)
             if not balance:
                 break
             bias = bias - TEMPERATURE * ((p.sum(0) + known_sizes + 1e-3) * k / len(rows)).log()
-        centres = F.normalize(p.T @ loose + known_means * known_sizes[:, None] + 1e-6 * centres, dim=1)
+        centres = F.normalize(p.T @ unlabelled + known_means * known_sizes[:, None] + 1e-6 * centres, dim=1)
     nearest_centre = torch.cat([(block @ centres.T + bias).argmax(1) for block in z.split(BLOCK)])
     return torch.where(labels >= 0, labels, nearest_centre)
 

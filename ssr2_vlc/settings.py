@@ -29,10 +29,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         "epochs": 20,
     },
 }
-LOCAL = ("device", "cache_dir", "out", "export", "export_as", "name", "tensorboard", "fetch")  # these make no other run
+LOCAL = (
+    "device",
+    "cache_dir",
+    "out",
+    "export",
+    "export_as",
+    "name",
+    "tensorboard",
+    "fetch",
+)  # flags that do not change a run's identity
 PHOTO_FLAGS = ("labelled", "unlabelled", "previous", "vocabulary", "export", "export_as")
 STEP_FLAGS = "train_blocks batch_size views jitter lr encoder_lr cosine_encoder momentum weight_decay"
-_APART = ("method", "dataset", "seed", "data_root", "labelled", "unlabelled")  # never listed among a run's changes
+_NOT_CHANGES = ("method", "dataset", "seed", "data_root", "labelled", "unlabelled")  # never listed among a run's changes
 _PATHS = "data_root labelled unlabelled vocabulary cache_dir export out old_classes init_from previous split"
 K_RULES = ("silhouette", "accuracy")
 _PRECISIONS = ("auto", "fp32", "bf16", "fp16")
@@ -63,10 +72,10 @@ def option(name: str) -> str:
 class Common:
     """A method is named after its file, and may override `defaults`, `problem` and `idle`."""
 
-    file: ClassVar[Path]  # in which the class is written
+    file: ClassVar[Path]  # the method's source file
     variants: ClassVar[tuple[str, ...]] = ()  # further methods that the file runs, by --method
     without: ClassVar[str] = ""  # those of the flags below that the method does not have
-    towers: ClassVar[tuple[str, ...]] = ("image",)  # that it loads, for --fetch
+    towers: ClassVar[tuple[str, ...]] = ("image",)  # the encoders that it loads, for --fetch
     has_text: ClassVar[bool] = False  # or else a --retriever only names the new classes
     local: ClassVar[tuple[str, ...]] = LOCAL  # the flags that may differ between two commands of one run
 
@@ -74,58 +83,58 @@ class Common:
     data_root: str = flag("datasets", "where the dataset is")
     known_classes: int = flag(0, "how many classes are old; --dataset folder needs it, and takes the first by name")
     labelled: str = flag("", "your sorted photos: a folder of class folders, or a CSV of path and label")
-    unlabelled: str = flag("", "your loose photos: any tree of images")
+    unlabelled: str = flag("", "your unlabelled photos: any tree of images")
     method: str = flag("", "this file's method, or a baseline")
     preset: str = flag("paper", "paper: for a GPU; clip, siglip: for an hour on a CPU; small: for minutes", tuple(PRESETS))
     num_classes: str = flag("", "K, or auto to estimate it; by default a dataset's true K, and auto on your photos")
-    seed: int = flag(0, "of the weights, batches and clustering; never of the split", most=2**32 - 1)
+    seed: int = flag(0, "seed of the weights, batches and clustering, but not of the split", most=2**32 - 1)
 
     device: str = flag("auto", "cpu, cuda, cuda:N or mps")
-    cache_dir: str = flag(CACHE_DIR, "frozen encoders' outputs; runs can share it, and it can be deleted")
+    cache_dir: str = flag(CACHE_DIR, "where frozen encoders' outputs are kept; runs can share it, and it can be deleted")
     out: str = flag("", "the run's folder; by default runs/METHOD-DATASET-seedN, with -2, -3… for further settings")
     fetch: bool = flag(False, "download all that this command needs, and stop; it needs no GPU")
     export: str = flag("", "a new folder in which to lay the result out as class folders")
     export_as: str = flag("link", "how --export places each photo", ("link", "copy"))
-    precision: str = flag("auto", "auto takes bf16 where the hardware has it, and fp16 trunks on other GPUs", _PRECISIONS)
+    precision: str = flag(
+        "auto", "auto takes bf16 where the hardware has it, and fp16 for frozen layers on other GPUs", _PRECISIONS
+    )
     curves: bool = flag(False, "keep each epoch's clusters and embeddings, to be scored when training is over")
 
     image_encoder: str = flag("ViT-B/16", "the name or folder of a model of transformers, timm or open_clip, or OpenAI's")
-    text_encoder: str = flag("ViT-B/16", "likewise: a CLIP, a SigLIP or a sentence model")
+    text_encoder: str = flag("ViT-B/16", "the name or folder of a CLIP, a SigLIP or a sentence model")
     retriever: str = flag("", "a CLIP, a SigLIP, an image classifier or backbone, to find text for images and classes")
-    image_size: int = flag(0, "pixels a side; 0 is the encoder's own")
+    image_size: int = flag(0, "input resolution; 0 is the encoder's own")
     views: int = flag(0, "augmented views cached for each image; 0 makes fresh ones at each step", most=1000)
     jitter: float = flag(0.0, "strength of brightness, contrast and saturation jitter", most=1)
     vocabulary: str = flag("", "a text file of names for new clusters, one a line")
 
-    epochs: int = flag(200, "passes over the pool")
-    batch_size: int = flag(128, "images a step, over all processes", least=2)
-    train_blocks: int = flag(1, "how many of each tower's last blocks are trained", least=1)
-    lr: float = flag(0.1, "learning rate of the new layers; it falls on a cosine")
-    encoder_lr: float = flag(0.1, "learning rate of the towers' last blocks; 0 freezes them")
-    cosine_encoder: bool = flag(True, "let the towers' learning rate fall too")
-    momentum: float = flag(0.9, "of SGD", most=1)
-    weight_decay: float = flag(5e-5, "of SGD")
+    epochs: int = flag(200, "passes over the training images")
+    batch_size: int = flag(128, "images in a batch, summed over all GPUs", least=2)
+    train_blocks: int = flag(1, "how many of each encoder's last blocks are trained", least=1)
+    lr: float = flag(0.1, "learning rate of the new layers, with cosine decay")
+    encoder_lr: float = flag(0.1, "learning rate of the encoders' last blocks; 0 freezes them")
+    cosine_encoder: bool = flag(True, "cosine decay for --encoder-lr too")
+    momentum: float = flag(0.9, "SGD's momentum", most=1)
+    weight_decay: float = flag(5e-5, "SGD's weight decay")
 
-    inductive: bool = flag(False, "score on the test split; a fifth of the pool is set aside for validation")
+    inductive: bool = flag(False, "score on the test split; a fifth of the training images is set aside for validation")
     split: str = flag("", "your own protocol: a table of path, class and labelled, and optionally set and group")
     old_classes: str = flag("", "your own split of a dataset: a text file of the old classes' names, one a line")
-    labelled_share: float = flag(0.5, "of the old classes' images", most=1)
-    split_seed: int = flag(0, "of the draw of the labelled images", most=2**32 - 1)
+    labelled_share: float = flag(0.5, "the share of the old classes' images that is labelled", most=1)
+    split_seed: int = flag(0, "seed for drawing the labelled images", most=2**32 - 1)
     preprocessing: str = flag("own", "own: each model's framing; whole: all of the photo; crop: the middle 224 of 256", _FRAMINGS)
-    k_rule: str = flag("silhouette", "the cut that gives K; accuracy is VLC's rule", K_RULES)
+    k_rule: str = flag("silhouette", "how K is estimated from a Ward tree; accuracy is VLC's rule", K_RULES)
     init_from: str = flag("", "a finished run, whose trained layers this one starts from")
     name: str = flag("", "labels the run's row in tables, and stands for METHOD in its default folder")
     tensorboard: bool = flag(False, "write live curves to the run's folder; needs pip install tensorboard")
-    previous: str = flag("", "the round before: its flags are taken over, and its classes keep their names and numbers")
-    gelu: str = flag("auto", "of a CLIP given as a bare state dict: OpenAI's quick one, or exact", ("auto", "quick", "exact"))
+    previous: str = flag("", "the previous round's folder: its flags are reused, and its classes keep their names and numbers")
+    gelu: str = flag("auto", "the activation of a CLIP given as a bare state dict", ("auto", "quick", "exact"))
 
     # Not command-line flags, though SSR² exposes `typos`. `parsing.parse` sets the other three.
     typos: int = field(default=0, metadata={"flag": None})
     given: tuple[str, ...] = field(default=(), compare=False, metadata={"flag": None})  # the flags on the command line
-    ignored: tuple[tuple[str, Any], ...] = field(
-        default=(), compare=False, metadata={"flag": None}
-    )  # other methods', with values
-    image_source: Any = field(default=None, compare=False, metadata={"flag": None})  # its class, if it is not `Benchmark`
+    ignored: tuple[tuple[str, Any], ...] = field(default=(), compare=False, metadata={"flag": None})  # other methods' flags
+    image_source: Any = field(default=None, compare=False, metadata={"flag": None})  # a class that stands in for `Benchmark`
 
     # What a method may override
 
@@ -259,9 +268,9 @@ class Common:
         return {name: getattr(self, name) for name in self.flags() if name not in self.local}
 
     def changes(self) -> dict[str, Any]:
-        """Those of them that a command line has to give, apart from the method, the data and the seed."""
+        """The settings that differ from their defaults, apart from the method, the data and the seed."""
         plain = {each.name: each.default for each in fields(self)} | self.defaults()
-        return {name: value for name, value in self.identity().items() if value != plain[name] and name not in _APART}
+        return {name: value for name, value in self.identity().items() if value != plain[name] and name not in _NOT_CHANGES}
 
 
 S = TypeVar("S", bound=Common)

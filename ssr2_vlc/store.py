@@ -60,7 +60,7 @@ def give_back(needed_for: Path) -> bool:
     for segment in segments:
         _delete(segment)
     if segments:
-        say(f"{needed_for} is out of space, so the cache has given its own back: going on without it; see --cache-dir")
+        say(f"{needed_for} is out of space, so the cache has given its own back: continuing without it; see --cache-dir")
         for store in _OPEN:
             store.writable = False
     return bool(segments)
@@ -128,7 +128,7 @@ class Store:
                 self._append({_key(name): tensor for name, tensor in entries.items() if name not in self})
             except OSError as error:
                 self.writable = False
-                say(f"cannot write to the cache {self.folder} ({error.strerror}): going on without it; see --cache-dir")
+                say(f"cannot write to the cache {self.folder} ({error.strerror}): continuing without it; see --cache-dir")
                 while error.errno in NO_SPACE and _WRITTEN:
                     _delete(_WRITTEN.pop())
             self.refresh()

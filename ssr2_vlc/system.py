@@ -36,7 +36,7 @@ PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" e
 
 
 class UserError(ValueError):
-    """A command cannot go on. The message is one line, which names the file or flag, and the cure."""
+    """A fault in the input, which ends the command. The message is one line, which names the file or flag, and the cure."""
 
 
 # Devices
@@ -171,7 +171,7 @@ def map_tensors(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     return first
 
 
-# Several processes. In a single one, each of these functions does the obvious nothing.
+# Several processes. In a single one, each of these functions is a no-op.
 
 
 def join_processes(device: torch.device) -> None:
@@ -281,5 +281,5 @@ def one_line_errors() -> Iterator[None]:
         what = f"{error.filename}: {error.strerror}" if error.filename else error
         sys.exit(f"error: {what}; check the path and the free space, then give the same command again")
     except KeyboardInterrupt:
-        print("stopped: give the same command to go on", file=sys.stderr)
+        print("stopped: give the same command to resume", file=sys.stderr)
         sys.exit(130)

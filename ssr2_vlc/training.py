@@ -21,7 +21,7 @@ from ssr2_vlc.settings import Common
 from ssr2_vlc.system import T, UserError, say
 
 CHECK_EVERY = 50  # steps; looking at a loss waits for the GPU, so it is done seldom
-LONG = 3600  # seconds of training, from which cheaper flags are offered
+LONG = 3600  # seconds; a longer run is told of cheaper flags
 FRESH_FLOPS = 80e9  # an image in an epoch: what a fresh step on CLIP ViT-B/16 takes, at the speed of a large matrix product
 _CURE = "lower --lr and --encoder-lr, or in fp16 give --precision fp32; and give another --out"
 
@@ -223,9 +223,7 @@ class LossLog:
         self.settings = settings
         self.board = board
         self.has_forecast = False
-        self.history: list[
-            tuple[list[str], Tensor]
-        ] = []  # each step's terms in this epoch, with their values still on the device
+        self.history: list[tuple[list[str], Tensor]] = []  # each step's terms in this epoch, still on the device
 
     def start(self, epoch: int, steps: int) -> None:
         self.epoch = epoch
@@ -273,7 +271,7 @@ class LossLog:
             say(f"to make that shorter, give {', or '.join([*ways, 'fewer --epochs'])}")
 
     def means(self, model: nn.Module) -> dict[str, float]:
-        """Of each term over the steps that had it, and of the steps' sums, with the epoch's seconds."""
+        """The epoch's mean loss, each term's mean over the steps that had it, and the seconds."""
         self._check()
         if not torch.stack([parameter.isfinite().all() for parameter in model.parameters()]).all():
             raise UserError(f"the weights are not finite after epoch {self.epoch + 1}: {_CURE}")

@@ -167,7 +167,7 @@ def tell(asked: Common, kept: Common, config: Mapping[str, Any], finished: bool)
         outcome = "its result stands" if finished else "it resumes without that recipe's teacher and clustering"
         warn(f"{asked.out} began with --recipe adaptive, which baselines no longer have: {outcome}")
     elif config.get("used_kmeans"):
-        outcome = "for today's clustering, give another --out" if finished else "it goes on with today's clustering"
+        outcome = "for today's clustering, give another --out" if finished else "it resumes with today's clustering"
         warn(f"{asked.out} began with --clustering kmeans, which is gone: {outcome}")
 
 

@@ -77,26 +77,26 @@ class Level(NamedTuple):
 def first_centres(x: Tensor, labels: Tensor, k: int, generator: torch.Generator) -> Tensor:
     """The labelled classes' means, and for the other clusters unlabelled rows, drawn by k-means++."""
     centres, sizes = cluster.class_means(x, labels, k)
-    loose = x[labels < 0] if (labels < 0).any() else x
-    nearest = centres[sizes > 0][cluster.assign(loose, centres[sizes > 0])]
-    squares = (loose - nearest).square().sum(1)
+    unlabelled = x[labels < 0] if (labels < 0).any() else x
+    nearest = centres[sizes > 0][cluster.assign(unlabelled, centres[sizes > 0])]
+    squares = (unlabelled - nearest).square().sum(1)
     for new in (sizes == 0).nonzero()[:, 0]:
-        centres[new] = loose[torch.multinomial(squares + 1e-12, 1, generator=generator)[0]]
-        squares = squares.minimum((loose - centres[new]).square().sum(1))
+        centres[new] = unlabelled[torch.multinomial(squares + 1e-12, 1, generator=generator)[0]]
+        squares = squares.minimum((unlabelled - centres[new]).square().sum(1))
     return centres
 
 
 def balanced(x: Tensor, labels: Tensor, clusters: Tensor, centres: Tensor) -> Tensor:
     """One pass: each cluster of more than ⌈N/k⌉ rows releases its farthest unlabelled ones, to the nearest cluster with room."""
-    k, loose = len(centres), labels < 0
-    room = math.ceil(len(x) / k) - torch.bincount(labels[~loose], minlength=k)
-    sizes = torch.bincount(clusters[loose], minlength=k)
+    k, unlabelled = len(centres), labels < 0
+    room = math.ceil(len(x) / k) - torch.bincount(labels[~unlabelled], minlength=k)
+    sizes = torch.bincount(clusters[unlabelled], minlength=k)
     is_open = (sizes < room) | (sizes == 1)
     if not is_open.any():
         return clusters
     surplus = torch.where(room < 0, -room, sizes - room)
     farthest_first = (x - centres[clusters]).norm(dim=1).argsort(descending=True)
-    farthest_first = farthest_first[loose[farthest_first]]
+    farthest_first = farthest_first[unlabelled[farthest_first]]
     released = [farthest_first[clusters[farthest_first] == c][: surplus[c]] for c in (~is_open).nonzero()[:, 0]]
     rows = torch.cat([farthest_first[:0], *released])
     return clusters.index_put((rows,), is_open.nonzero()[:, 0][cluster.assign(x[rows], centres[is_open])])
@@ -163,7 +163,7 @@ def distances(u: Tensor, gram: Tensor) -> Tensor:
     return (squares[:, :, None] + squares[:, None] - 2 * inner).clamp(min=1e-12).sqrt()
 
 
-def log_neighbourliness(distance: Tensor, temperature: float = 1.0) -> Tensor:
+def log_neighbour_probabilities(distance: Tensor, temperature: float = 1.0) -> Tensor:
     """log pᵢⱼ (n, n), with p the softmax over j ≠ i of -‖zᵢ - zⱼ‖/τ. The diagonal is 0."""
     itself = torch.eye(len(distance), dtype=torch.bool, device=distance.device)
     return (-distance / temperature).masked_fill(itself, -math.inf).log_softmax(1).masked_fill(itself, 0)
@@ -172,7 +172,7 @@ def log_neighbourliness(distance: Tensor, temperature: float = 1.0) -> Tensor:
 def supervised_loss(distance: Tensor, labels: Tensor) -> Tensor:
     """GCD's Lₛ on n rows with labels (n,), with minus their distance (n, n) for the inner product. 0 for no rows."""
     same = (labels[:, None] == labels).to(distance.dtype)
-    per_row = -(log_neighbourliness(distance, 0.07) * same).sum(1) / (same.sum(1) - 1).clamp(min=1)
+    per_row = -(log_neighbour_probabilities(distance, 0.07) * same).sum(1) / (same.sum(1) - 1).clamp(min=1)
     return per_row.sum() / max(1, len(labels))
 
 
@@ -190,7 +190,7 @@ def loss_terms(
     """distance: as `distances` gives. labels: (2B,). pseudo_labels, radius: (levels, 2B). Those three may be on the CPU."""
     other_view = torch.eye(len(h), dtype=h.dtype, device=h.device).roll(len(h) // 2, 0)
     targets = (1 - s.smoothing) * other_view + s.smoothing * smoothing_weights(h, system.put(radius, h.device))
-    unsupervised = -(targets * log_neighbourliness(distance[0])).sum(1).mean()
+    unsupervised = -(targets * log_neighbour_probabilities(distance[0])).sum(1).mean()
 
     known = system.put((labels >= 0).nonzero()[:, 0], h.device)
     among_known = distance[0].index_select(0, known).index_select(1, known)

@@ -28,10 +28,10 @@ class Settings(settings.Common):
     representation: str = flag("contrastive", "GCD's loss, or SSR²'s in its place", ("contrastive", "ssr2", "none"))
     eps: float = flag(0.5, "ε of SSR²'s coding rate", least=1e-6)
     supervised_weight: float = flag(0.35, "λ, the labelled terms' share", most=1)
-    student_temperature: float = flag(0.1, "of self-distillation", least=1e-3)
+    student_temperature: float = flag(0.1, "the student's temperature in self-distillation", least=1e-3)
     teacher_start: float = flag(0.07, "the teacher's temperature at epoch 0", least=1e-3)
-    teacher_end: float = flag(0.04, "and from epoch 29", least=1e-3)
-    entropy_weight: float = flag(1.0, "of the term that keeps all classes in use")
+    teacher_end: float = flag(0.04, "the teacher's temperature from epoch 29", least=1e-3)
+    entropy_weight: float = flag(1.0, "the weight of the entropy term, which keeps all classes in use")
     image_encoder: str = "facebook/dino-vitb16"
     preprocessing: str = "crop"
 

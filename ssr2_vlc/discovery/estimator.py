@@ -1,4 +1,4 @@
-"""`Discovery`: these steps as a scikit-learn estimator."""
+"""`Discovery`: fitting.py's clustering as a scikit-learn estimator."""
 
 import itertools
 import re
@@ -16,7 +16,7 @@ from torch import Tensor
 from ssr2_vlc.discovery.fitting import Answers, fit
 
 
-def _untensored(x: Any) -> Any:
+def _as_numpy(x: Any) -> Any:
     if isinstance(x, Tensor):
         return (x.float() if x.is_floating_point() else x).numpy(force=True)
     return x
@@ -44,7 +44,7 @@ def _read_labels(y: ArrayLike | Tensor) -> tuple[np.ndarray, Tensor]:
     """The known classes, which are whole numbers or names, and each row's place among them or -1."""
     if np.ma.isMaskedArray(y):
         y = np.ma.asarray(y, dtype=object).filled(-1)
-    given = column_or_1d(np.asarray(_untensored(y), dtype=object), warn=True)
+    given = column_or_1d(np.asarray(_as_numpy(y), dtype=object), warn=True)
     _check_fillers(given)
     is_known = np.array([_as_text(label).strip().casefold() not in NO_LABEL for label in given], dtype=bool)
     values = given[is_known]
@@ -76,11 +76,12 @@ class Discovery(ClusterMixin, BaseEstimator):
     labels_ (N,): a known class keeps its id or name from y, and new classes get further ids, or names like "cluster 7".
         An outlier gets its nearest class.
     classes_: all of those. n_classes_ counts them, and n_classes_range_ is the plausible range.
-    confidence_ (N,): the chance that labels_ is right. A given label has 1, unless it fits its class badly.
+    confidence_ (N,): in a known class, the chance that labels_ is right. In a new class it only ranks the rows.
+        A given label has 1, unless it fits its class badly.
     labels_predicted_: the share of the labels that the others predict, or None if they are too few to say.
     outliers_ (N,): true where a row seems to belong to no class.
     second_ (N,): the next likeliest class; -1 or "" if there is none.
-    duplicate_of_ (N,): the row that stands for this row's burst of near-duplicates, or -1.
+    duplicate_of_ (N,): the representative of this row's burst of near-duplicates, or -1.
     block_weights_: each block's share.
     """
 
@@ -92,13 +93,13 @@ class Discovery(ClusterMixin, BaseEstimator):
     def _rows(self, X: ArrayLike | Tensor, reset: bool) -> Tensor:
         if np.ma.is_masked(X):
             raise ValueError("X has masked values: fill them in, or leave their rows out")
-        x = validate_data(self, _untensored(X), reset=reset, dtype=np.float32)
+        x = validate_data(self, _as_numpy(X), reset=reset, dtype=np.float32)
         if reset:  # a constant column says nothing, and would yet shrink every angle
             self._varies = (x != x[0]).any(0) | (x == x[0]).all()
         return torch.from_numpy(np.ascontiguousarray(x[:, self._varies]))
 
     def _widths(self) -> list[int]:
-        """Of the blocks, without their constant columns."""
+        """The blocks' widths, without their constant columns."""
         blocks = [self.n_features_in_] if self.blocks is None else list(self.blocks)
         if not all(isinstance(width, int | np.integer) and width > 0 for width in blocks) or sum(blocks) != self.n_features_in_:
             raise ValueError(f"blocks must be whole numbers that add up to the {self.n_features_in_} columns of X")
@@ -149,7 +150,7 @@ class Discovery(ClusterMixin, BaseEstimator):
         return self.classes_[clusters.numpy()]
 
     def predict_confidence(self, X: ArrayLike | Tensor) -> np.ndarray:
-        """The chance (n,) that `predict` is right, for a row of one of the fitted classes."""
+        """As `confidence_` (n,), for further rows of the fitted classes."""
         return self._sort(X).confidence.numpy()
 
     def predict_outliers(self, X: ArrayLike | Tensor) -> np.ndarray:

@@ -13,14 +13,15 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from ssr2_vlc.cluster import SAMPLE, class_means, sample
-from ssr2_vlc.discovery import left_out, merging, mixture, space, strays
-from ssr2_vlc.discovery.placing import Clusters, Placed, circumstances, evidence_weights
+from ssr2_vlc.discovery import left_out, merging, mixture, space
+from ssr2_vlc.discovery.outliers import AreAlike, Neighbourhood, bursts, class_width, of_unseen_classes, representatives_of
+from ssr2_vlc.discovery.placing import Clusters, Placed, dataset_features, evidence_weights
 from ssr2_vlc.discovery.space import Graph, Projection, Sphere
-from ssr2_vlc.discovery.strays import AreAlike, Surroundings
 
 CLOSE = 0.2  # the most that the sizes of the classes move K, as a share of it
-STRAY = 0.3  # the most confidence that an outlier gets, or a label that is questioned
+DOUBTFUL = 0.3  # the most confidence that an outlier gets, or a label that is questioned
 UNSEEN = 0.005  # the share of a run's own rows that fit their classes as badly as a row that is flagged
+_KEYS = {"representatives": "stand_ins", "neighbourhood": "surroundings", "thresholds": "allowed"}  # in stored files
 
 
 class Switches(NamedTuple):
@@ -32,11 +33,19 @@ class Switches(NamedTuple):
 class Hints(NamedTuple):
     """What is known of the rows (N,) beside their labels."""
 
-    staying: Tensor | None = None  # each one's cluster in an earlier run, or -1. It stays unless it clearly belongs elsewhere
+    previous: Tensor | None = None  # each one's cluster in an earlier run, or -1. It stays unless it clearly belongs elsewhere
     junk: Tensor | None = None  # those that are outliers in any case
     originals: Tensor | None = None  # the row that each is a copy of, or its own
     n_old: int = 0  # the number of known classes, if the last ones have no label
     are_alike: AreAlike | None = None  # if the rows are of pictures
+
+
+def _stored(part: Any) -> dict[str, Any]:
+    return {_KEYS.get(name, name): x for name, x in part._asdict().items()}
+
+
+def _restored(kind: Any, tensors: Mapping[str, Tensor], prefix: str) -> Any:
+    return kind(*(tensors[f"{prefix}.{_KEYS.get(name, name)}"] for name in kind._fields))
 
 
 class Answers(NamedTuple):
@@ -46,7 +55,7 @@ class Answers(NamedTuple):
     second: Tensor  # the next likeliest cluster, or -1
     confidence: Tensor
     outliers: Tensor
-    stand_ins: Tensor  # the row that stands for its burst; its own if it is in none
+    representatives: Tensor  # the row that represents its burst of near-duplicates; its own if it is in none
 
     @classmethod
     def plain(cls, clusters: Tensor, confidence: Tensor) -> "Answers":
@@ -54,10 +63,18 @@ class Answers(NamedTuple):
         rows = torch.arange(len(clusters))
         return cls(clusters, torch.full_like(rows, -1), confidence, rows < 0, rows)
 
+    def tensors(self) -> dict[str, Tensor]:
+        """For a checkpoint."""
+        return {f"answers.{key}": x for key, x in _stored(self).items()}
+
+    @classmethod
+    def stored(cls, flat: Mapping[str, Tensor]) -> "Answers":
+        return _restored(cls, flat, "answers")
+
     @property
     def duplicate_of(self) -> Tensor:
-        """The same, with -1 for a row's own."""
-        return self.stand_ins.masked_fill(self.stand_ins == torch.arange(len(self.stand_ins)), -1)
+        """The representatives, with -1 for a row that is its own."""
+        return self.representatives.masked_fill(self.representatives == torch.arange(len(self.representatives)), -1)
 
 
 class Model(NamedTuple):
@@ -66,7 +83,7 @@ class Model(NamedTuple):
     sphere: Sphere
     principal: Projection
     whitened: Projection
-    surroundings: Surroundings
+    neighbourhood: Neighbourhood
     clusters: Clusters
     evidence_weights: Tensor
     own_answers: Answers  # of the fitted rows
@@ -76,11 +93,11 @@ class Model(NamedTuple):
     def tensors(self) -> dict[str, Tensor]:
         """For a checkpoint."""
         flat = {}
-        for name, part in self._asdict().items():
+        for name, part in _stored(self).items():
             if isinstance(part, Tensor):
                 flat[f"discovery.{name}"] = part
             else:
-                flat |= {f"discovery.{name}.{key}": x for key, x in part._asdict().items()}
+                flat |= {f"discovery.{name}.{key}": x for key, x in _stored(part).items()}
         return flat
 
     @classmethod
@@ -88,30 +105,32 @@ class Model(NamedTuple):
         """From a checkpoint."""
         parts: dict[str, Any] = {}
         for name, kind in cls.__annotations__.items():
-            if kind is Tensor:
-                parts[name] = flat[f"discovery.{name}"]
-            else:
-                parts[name] = kind(*(flat[f"discovery.{name}.{key}"] for key in kind._fields))
+            key = f"discovery.{_KEYS.get(name, name)}"
+            parts[name] = flat[key] if kind is Tensor else _restored(kind, flat, key)
         return cls(**parts)
 
     def sort(self, x: Tensor, are_alike: AreAlike | None = None) -> Answers:
-        """Further rows (n, d). Those that fit their class worse than nearly all fitted rows, and strangers, are outliers too."""
+        """Further rows (n, d). Those that fit their class worse than nearly all fitted rows, or seem unseen, are outliers."""
         unit = self.sphere(x)
-        placed = self.clusters.place(unit, self.whitened, self.surroundings)
+        placed = self.clusters.place(unit, self.whitened, self.neighbourhood)
         rows = torch.arange(len(x))
-        stand_ins = _stand_ins(self.principal(unit), torch.full_like(rows, -1), float(self.limits[1]), rows, are_alike)
-        is_distinct = stand_ins == rows
-        fits = _fits(unit, self.surroundings.rows) - self.usual_fit[placed.clusters]
-        outliers = self.surroundings.outliers(unit) | (fits < self.limits[0])
-        outliers |= strays.strangers(self.whitened(unit), placed.clusters, is_distinct, self.clusters.rows, self.clusters.members)
+        representatives = _representatives(
+            self.principal(unit), torch.full_like(rows, -1), float(self.limits[1]), rows, are_alike
+        )
+        is_distinct = representatives == rows
+        fits = _fits(unit, self.neighbourhood.rows) - self.usual_fit[placed.clusters]
+        outliers = self.neighbourhood.outliers(unit) | (fits < self.limits[0])
+        outliers |= of_unseen_classes(
+            self.whitened(unit), placed.clusters, is_distinct, self.clusters.rows, self.clusters.members
+        )
         answers = _answers(placed, self.evidence_weights, outliers, float(self.limits[2]))
 
         # A row that was fitted gets the answer that it got then.
-        closest = space.nearest(unit, self.surroundings.rows, 1)[1][:, 0]
-        distances = (unit - self.surroundings.rows[closest]).square().sum(1) / 2
+        closest = space.nearest(unit, self.neighbourhood.rows, 1)[1][:, 0]
+        distances = (unit - self.neighbourhood.rows[closest]).square().sum(1) / 2
         is_fitted = distances <= 0.02 * (1 - 2 * self.usual_fit[self.clusters.members[closest]]).clamp(min=1e-8)
         answers = Answers(*(own[closest].where(is_fitted, new) for own, new in zip(self.own_answers, answers, strict=True)))
-        return _following(answers, stand_ins)
+        return _following(answers, representatives)
 
     def renumbered(self, numbers: Tensor) -> "Model":
         """With cluster c as numbers[c]."""
@@ -127,7 +146,7 @@ def _fits(unit: Tensor, fitted: Tensor) -> Tensor:
     return space.nearest(unit, fitted, 2, skip_self=unit is fitted and len(unit) > 1)[0].mean(1)
 
 
-def _answers(placed: Placed, weights: Tensor, outliers: Tensor, most_for_outliers: float = STRAY) -> Answers:
+def _answers(placed: Placed, weights: Tensor, outliers: Tensor, most_for_outliers: float = DOUBTFUL) -> Answers:
     confidence = (placed.evidence @ weights).sigmoid()
     confidence[outliers] = confidence[outliers].clamp(max=most_for_outliers)
     return Answers(placed.clusters, placed.second, confidence, outliers, torch.arange(len(outliers)))
@@ -139,7 +158,7 @@ def _as_labelled(answers: Answers, labels: Tensor) -> Answers:
     return answers._replace(
         clusters=labels.where(is_elsewhere, answers.clusters),
         second=answers.clusters.where(is_elsewhere, answers.second),
-        confidence=answers.confidence.where(labels < 0, torch.where(is_elsewhere | answers.outliers, STRAY, 1.0)),
+        confidence=answers.confidence.where(labels < 0, torch.where(is_elsewhere | answers.outliers, DOUBTFUL, 1.0)),
         outliers=answers.outliers & (labels < 0),
     )
 
@@ -148,9 +167,9 @@ def _renumbered(answers: Answers, numbers: Tensor) -> Answers:
     return answers._replace(clusters=numbers[answers.clusters], second=F.pad(numbers, (0, 1), value=-1)[answers.second])
 
 
-def _following(answers: Answers, stand_ins: Tensor) -> Answers:
-    """A burst follows the row that stands for it."""
-    return Answers(*(column[stand_ins] for column in answers))._replace(stand_ins=stand_ins)
+def _following(answers: Answers, representatives: Tensor) -> Answers:
+    """Each row gets its representative's answer."""
+    return Answers(*(column[representatives] for column in answers))._replace(representatives=representatives)
 
 
 def _checksums(x: Tensor) -> Tensor:
@@ -166,30 +185,30 @@ def _among(are_alike: AreAlike | None, rows: Tensor) -> AreAlike | None:
     return lambda first, second: are_alike(rows[first], rows[second])
 
 
-def _stand_ins(reduced: Tensor, labels: Tensor, width: float, originals: Tensor, are_alike: AreAlike | None) -> Tensor:
+def _representatives(reduced: Tensor, labels: Tensor, width: float, originals: Tensor, are_alike: AreAlike | None) -> Tensor:
     """For each row (N,), the row that stands for its burst. `originals` (N,) has the row that each is a copy of, or its own."""
     rows = torch.arange(len(originals))
     originals = originals.where(1 - (reduced * reduced[originals]).sum(1) < width, rows)  # the encoders must agree
     is_copy = originals != rows
     _, first, copies = np.unique(_checksums(reduced)[originals].numpy(), return_index=True, return_inverse=True)
     distinct = originals[first]
-    groups = strays.bursts(reduced[distinct], width, _among(are_alike, distinct))[copies]
+    groups = bursts(reduced[distinct], width, _among(are_alike, distinct))[copies]
     means = class_means(reduced, groups, len(first))[0]
     untypical = (1 - (reduced * means[groups]).sum(1)).round(decimals=4)
-    return strays.stand_ins(groups, labels, rank=untypical.masked_fill(is_copy, 2))
+    return representatives_of(groups, labels, rank=untypical.masked_fill(is_copy, 2))
 
 
 def _fitted_rows(reduced: Tensor, labels: Tensor, rows: Tensor, seed: int) -> Tensor:
     """Of more than SAMPLE rows: a random sample, three labelled rows of each class, and the rows that the sample fits worst.
 
-    A rare class has too few rows in the sample to keep each other company, so all of its rows are among the last.
+    A rare class has too few rows in the sample to be near each other, so all of its rows are among the last.
     """
     if len(rows) <= SAMPLE:
         return rows
     some = rows[sample(len(rows), SAMPLE, seed)]
     by_class = rows[labels[rows].argsort(stable=True)].split(torch.bincount(labels[rows] + 1).tolist())
-    company = space.nearest(reduced[rows], reduced[some], space.LINKS)[0][:, -1]
-    worst = rows[company.topk(SAMPLE // 20, largest=False).indices]
+    closeness = space.nearest(reduced[rows], reduced[some], space.LINKS)[0][:, -1]
+    worst = rows[closeness.topk(SAMPLE // 20, largest=False).indices]
     return torch.cat([some, worst, *(members[:3] for members in by_class[1:])]).unique()
 
 
@@ -234,10 +253,10 @@ def weigh(unit: Tensor, reduced: Tensor, labels: Tensor, switches: Switches) -> 
 
 
 def cluster(
-    evidence: merging.Evidence, k: int | None, least: int, staying: Tensor, balance: bool | None
+    evidence: merging.Evidence, k: int | None, least: int, previous: Tensor, balance: bool | None
 ) -> tuple[Clusters, Count]:
     """Into k clusters, or as many as there seem to be, and then at `least` so many."""
-    tree = merging.grow(evidence, staying, k or least)
+    tree = merging.grow(evidence, previous, k or least)
     counts = [max(least, tree.count(float(shift))) for shift in torch.linspace(merging.DOUBT, -merging.DOUBT, 5)]
     if k:  # then the doubt is about which merges come last
         counts = [max(least, round(k * factor)) for factor in (0.8, 0.9, 1, 1.1, 1.25)]
@@ -248,7 +267,7 @@ def cluster(
         if counts[0] <= even <= counts[-1] and abs(even / count - 1) < CLOSE:
             count = even
 
-    fitted = mixture.fit(evidence.graph, evidence.labels, tree.cut(count), count, staying, balance)
+    fitted = mixture.fit(evidence.graph, evidence.labels, tree.cut(count), count, previous, balance)
     if not k and len(fitted.clusters.unique()) >= least:  # polishing may have emptied some
         kept, members = fitted.clusters.unique(return_inverse=True)
         fitted, count = mixture.Mixture(members, fitted.bias[kept]), len(kept)
@@ -269,7 +288,7 @@ def _fit(
     hints: tuple[Tensor, Tensor, Tensor, AreAlike | None],
 ) -> Fit:
     """`fit`, for labels that count from 0 without gaps."""
-    staying, junk, originals, are_alike = hints
+    previous, junk, originals, are_alike = hints
     weights = space.weigh_blocks(x, labels, widths)
     sphere = Sphere.fit(x, widths, weights)
     unit = sphere(x)
@@ -278,48 +297,50 @@ def _fit(
 
     # A burst counts once, an outlier not at all, and a suspect label teaches nothing.
     n_old = int(labels.max()) + 1
-    are_telling = left_out.best_accuracy(left_out.predicted_share(reduced, labels), n_old) >= left_out.HARDLY
-    width = strays.class_width(reduced, labels if are_telling else torch.full_like(labels, -1), has_pictures=bool(are_alike))
-    stand_ins = _stand_ins(reduced, labels, width, originals, are_alike)
-    stands = stand_ins == torch.arange(len(x))
-    predicted = left_out.predicted_share(reduced, labels.where(stands, -1))
-    is_suspect = torch.zeros_like(stands).masked_scatter(stands, left_out.suspects(reduced[stands], labels[stands]))
+    are_informative = left_out.best_accuracy(left_out.predicted_share(reduced, labels), n_old) >= left_out.HARDLY
+    width = class_width(reduced, labels if are_informative else torch.full_like(labels, -1), has_pictures=bool(are_alike))
+    representatives = _representatives(reduced, labels, width, originals, are_alike)
+    is_representative = representatives == torch.arange(len(x))
+    predicted = left_out.predicted_share(reduced, labels.where(is_representative, -1))
+    is_suspect = torch.zeros_like(is_representative).masked_scatter(
+        is_representative, left_out.suspects(reduced[is_representative], labels[is_representative])
+    )
     given, labels = labels, labels.masked_fill(is_suspect, -1)
     outliers = torch.zeros(len(x), dtype=torch.bool)
-    outliers[stand_ins[junk]] = labels[stand_ins[junk]] < 0
-    is_distinct = stands & ~outliers
+    outliers[representatives[junk]] = labels[representatives[junk]] < 0
+    is_distinct = is_representative & ~outliers
     fitted = _fitted_rows(reduced, labels, is_distinct.nonzero()[:, 0], seed)
-    surroundings, astray = Surroundings.fit(unit[fitted], labels[fitted])
-    outliers[fitted] = astray
+    neighbourhood, is_outlier = Neighbourhood.fit(unit[fitted], labels[fitted])
+    outliers[fitted] = is_outlier
     unseen = (is_distinct & (labels < 0)).index_fill_(0, fitted, False)
     if unseen.any():
-        outliers[unseen] = surroundings.outliers(unit[unseen])
-    fitted, surroundings = fitted[~astray], surroundings.of(~astray)
+        outliers[unseen] = neighbourhood.outliers(unit[unseen])
+    fitted, neighbourhood = fitted[~is_outlier], neighbourhood.of(~is_outlier)
 
     known = labels[fitted]
-    matrix, evidence = weigh(surroundings.rows, reduced[fitted], known, switches)
-    clusters, count = cluster(evidence, k, least, staying[fitted], switches.balance)
+    matrix, evidence = weigh(neighbourhood.rows, reduced[fitted], known, switches)
+    clusters, count = cluster(evidence, k, least, previous[fitted], switches.balance)
 
-    fits = _fits(surroundings.rows, surroundings.rows)
+    fits = _fits(neighbourhood.rows, neighbourhood.rows)
     usual_fit = 0.5 * class_means(fits[:, None], clusters.members, count.k)[0][:, 0]
-    limits = torch.tensor([float((fits - usual_fit[clusters.members]).quantile(UNSEEN)), width, STRAY])
+    limits = torch.tensor([float((fits - usual_fit[clusters.members]).quantile(UNSEEN)), width, DOUBTFUL])
     placed = clusters.own_rows()
     most = left_out.best_accuracy(predicted, n_old)
-    calibrated = evidence_weights(circumstances(evidence, clusters), placed.evidence[known < 0], most)
+    calibrated = evidence_weights(dataset_features(evidence, clusters), placed.evidence[known < 0], most)
     own = _as_labelled(_answers(placed, calibrated, torch.zeros(len(fitted), dtype=torch.bool)), given[fitted])
-    model = Model(sphere, principal, principal.then(matrix), surroundings, clusters, calibrated, own, usual_fit, limits)
+    model = Model(sphere, principal, principal.then(matrix), neighbourhood, clusters, calibrated, own, usual_fit, limits)
 
     # The other rows are placed like further ones.
     answers = Answers.plain(labels.clone(), torch.ones(len(x)))
-    others = (stands & (labels < 0)).index_fill_(0, fitted, False).nonzero()[:, 0]
+    others = (is_representative & (labels < 0)).index_fill_(0, fitted, False).nonzero()[:, 0]
     parts = [(fitted, own)]
     if len(others):
-        placed = clusters.place(unit[others], model.whitened, surroundings)
+        placed = clusters.place(unit[others], model.whitened, neighbourhood)
         parts.append((others, _as_labelled(_answers(placed, calibrated, outliers[others]), given[others])))
     for rows, part in parts:
         for whole, values in zip(answers, part, strict=True):
             whole[rows] = values
-    return Fit(model, _following(answers, stand_ins), count, weights, predicted)
+    return Fit(model, _following(answers, representatives), count, weights, predicted)
 
 
 @torch.no_grad()
@@ -337,8 +358,8 @@ def fit(
     widths: splits the columns by encoder.
     """
     rows = torch.arange(len(x))
-    staying, junk, originals, n_old, are_alike = hints or Hints()
-    staying = torch.full_like(rows, -1) if staying is None else staying
+    previous, junk, originals, n_old, are_alike = hints or Hints()
+    previous = torch.full_like(rows, -1) if previous is None else previous
     junk = rows < 0 if junk is None else junk
     originals = rows if originals is None else originals
     order = torch.from_numpy(np.lexsort([labels.numpy(), _checksums(x).numpy()]))
@@ -348,10 +369,10 @@ def fit(
     gapless = torch.searchsorted(present, labels).where(labels >= 0, -1)
     least = max(n_old, int(labels.max()) + 1, 1)
     options = seed, widths or [x.shape[1]], switches or Switches()
-    ordered_hints = staying[order], junk[order], back[originals[order]], _among(are_alike, order)
+    ordered_hints = previous[order], junk[order], back[originals[order]], _among(are_alike, order)
     found = _fit(x[order], gapless[order], k, least, *options, ordered_hints)
 
     answers = Answers(*(column[back] for column in found.answers))
     others = torch.arange(found.n_classes.k)
     numbers = torch.cat([present, others[~torch.isin(others, present)]])
-    return found._replace(answers=answers._replace(stand_ins=order[answers.stand_ins])).renumbered(numbers)
+    return found._replace(answers=answers._replace(representatives=order[answers.representatives])).renumbered(numbers)

@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssr2_vlc.cluster import SAMPLE, class_means
+from ssr2_vlc.discovery.outliers import class_width
 from ssr2_vlc.discovery.space import NEIGHBOURS, labelled_rows, nearest
-from ssr2_vlc.discovery.strays import class_width
 
-ODD = 2.0  # the `_oddness` from which a label is suspect
+SUSPECT = 2.0  # the `_relative_distances` from which a label is suspect
 FEWEST = 6  # labels, from which it means something how well they predict each other
 HARDLY = 0.6  # the `best_accuracy` under which the classes can hardly be told apart
 CLASSMATES = 1000  # labels, past which a class is not searched: one more or less does not move it
@@ -55,7 +55,7 @@ def left_out_distances(x: Tensor, labels: Tensor, whiten: bool) -> tuple[Tensor,
 def predicted_share(z: Tensor, labels: Tensor) -> float | None:
     """Of the labels that have a classmate, the share that is of the nearest class. None if they are too few to say.
 
-    One right label is imagined, so that a few cannot rule out everything.
+    One right label is added as a prior, so that a few cannot rule out everything.
     """
     if len(labels[labels >= 0].unique()) < 2:
         return None
@@ -73,29 +73,29 @@ def best_accuracy(predicted: float | None, n_old: int) -> float:
     return skill + (1 - skill) / (2 * n_old)
 
 
-def _oddness(z: Tensor, labels: Tensor) -> Tensor:
+def _relative_distances(z: Tensor, labels: Tensor) -> Tensor:
     """Each labelled unit row's distance (n,) to its nearest classmate, in widths of its class without it. 0 in a class of two.
 
     Few labels may lie close by chance, so half of that width is a usual class's.
     """
-    oddness, usual = torch.zeros(len(z)), class_width(z, labels)
+    distances, usual = torch.zeros(len(z)), class_width(z, labels)
     for rows in labels.argsort(stable=True).split(torch.bincount(labels).tolist()):
         if not 3 <= len(rows) <= CLASSMATES:
             continue
         own, n = z[rows], len(rows) - 1
         among_the_others = 1 - ((own.sum(0) - own).square().sum(1) - n) / (n * (n - 1))
         to_the_nearest = 1 - nearest(own, own, 1, skip_self=True)[0][:, 0]
-        oddness[rows] = to_the_nearest / ((among_the_others + usual) / 2).clamp(min=1e-6)
-    return oddness
+        distances[rows] = to_the_nearest / ((among_the_others + usual) / 2).clamp(min=1e-6)
+    return distances
 
 
 def suspects(z: Tensor, labels: Tensor) -> Tensor:
     """The labelled unit rows (N,) that lie far from all of their classmates, once each is averaged with its neighbours.
 
-    Two labels that agree with each other are never suspect, since a class may have several looks.
+    Two labels that agree with each other are never suspect, since a class may have several modes.
     """
     is_suspect, known = torch.zeros_like(labels, dtype=torch.bool), labels >= 0
     if known.sum() >= 3:
         averaged = F.normalize(F.embedding_bag(nearest(z[known], z, NEIGHBOURS + 1)[1], z), dim=1)
-        is_suspect[known] = _oddness(averaged, labels[known]) > ODD
+        is_suspect[known] = _relative_distances(averaged, labels[known]) > SUSPECT
     return is_suspect

@@ -35,22 +35,22 @@ WEIGHTS = {
 ROUND = 0.1  # of the clusters, at most, are merged before the odds are worked out again
 CLEAR = 3.0  # log-odds beyond which a pair is simply one class, or two
 DOUBT = 1.0  # the plausible range of K is what moving all log-odds by this much would give
-LOYALTY = 1.5  # the log-odds that two rows gain from having been in one class before, or lose from not
+CONTINUITY = 1.5  # the log-odds that two rows gain from having been in one class before, or lose from not
 Measures = dict[str, Tensor]
 
 
-def _scales(unit: Tensor, labels: Tensor, loneliness: Tensor) -> tuple[float, float]:
+def _scales(unit: Tensor, labels: Tensor, isolation: Tensor) -> tuple[float, float]:
     """The mean distance between two rows of a known class, and how much further those of its nearest other class lie.
 
-    Each starts from one imagined class, so that no label is needed.
+    Each has a prior that weighs as one class, so that no label is needed.
     """
     means, sizes = class_means(unit, labels, int(labels.max()) + 1)
     widths = class_widths(means, sizes)
     trust = (sizes - 1).clamp(max=5)
-    imagined = 1.3 * float(loneliness.median())
+    prior = 1.3 * float(isolation.median())
     if trust.sum() < 5:
-        imagined = guessed_width(unit, imagined)
-    width = max(1e-6, float(((widths * trust).sum() + imagined) / (trust.sum() + 1)))
+        prior = guessed_width(unit, prior)
+    width = max(1e-6, float(((widths * trust).sum() + prior) / (trust.sum() + 1)))
     if len(sizes) < 2:
         return width, 0.5 * width
     widths = (widths * (sizes - 1) + 2 * width) / (sizes + 1)
@@ -78,8 +78,8 @@ class Evidence:
         # Whitening draws labelled rows together, so whatever compares them with the others is measured before it.
         self.labelled_around = (labels[neighbours] >= 0).float().mean(1)
         self.around_labels = class_means(self.labelled_around[:, None], labels, self.n_old)[0][:, 0]  # (n_old,)
-        loneliness = torch.stack([1 - (unit * unit[column]).sum(1) for column in neighbours[:, :3].T]).mean(0)
-        self.width, self.separation = _scales(unit, labels, loneliness.clamp(min=0))
+        isolation = torch.stack([1 - (unit * unit[column]).sum(1) for column in neighbours[:, :3].T]).mean(0)
+        self.width, self.separation = _scales(unit, labels, isolation.clamp(min=0))
         self.clarity = math.log(self.separation / self.width + 0.03)
 
     def _of_distances(self, clusters: Tensor, sizes: Tensor, a: Tensor, b: Tensor) -> Measures:
@@ -158,11 +158,11 @@ class Tree(NamedTuple):
         return int(self.leaves.max()) + 1 - int(sums.argmax())
 
 
-def _leaves(graph: Graph, labels: Tensor, staying: Tensor, at_least: int) -> Tensor:
+def _leaves(graph: Graph, labels: Tensor, previous: Tensor, at_least: int) -> Tensor:
     """A known class's labelled rows are one leaf. Any other row shares one with its nearest, if that is unlabelled too."""
     rows, n_old = torch.arange(len(labels)), int(labels.max()) + 1
     closest = nearest(graph.smoothed, graph.smoothed, 1, skip_self=len(rows) > 1)[1][:, 0]
-    joins = (labels < 0) & (labels[closest] < 0) & (staying == staying[closest])
+    joins = (labels < 0) & (labels[closest] < 0) & (previous == previous[closest])
     for groups in (components(rows[joins], closest[joins], len(rows)), rows):
         leaves = torch.where(labels >= 0, labels, n_old + groups).unique(return_inverse=True)[1]
         if leaves.max() + 1 >= at_least:
@@ -182,25 +182,25 @@ def _candidates(smoothed: Tensor, clusters: Tensor, n_old: int) -> tuple[Tensor,
     return pairs // k, pairs % k
 
 
-def _loyalty(clusters: Tensor, staying: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def _continuity(clusters: Tensor, previous: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """From -1 to 1 (P,): how many of two clusters' pairs of rows were in one class, less how many were not."""
-    shares = class_means(F.one_hot(staying + 1)[:, 1:].float(), clusters, int(clusters.max()) + 1)[0]
+    shares = class_means(F.one_hot(previous + 1)[:, 1:].float(), clusters, int(clusters.max()) + 1)[0]
     return 2 * (shares[a] * shares[b]).sum(1) - shares[a].sum(1) * shares[b].sum(1)
 
 
-def grow(evidence: Evidence, staying: Tensor, at_least: int, watch: Callable[..., None] | None = None) -> Tree:
-    """staying: each row's class (N,) in an earlier run, or -1. The tree has `at_least` so many leaves, if there are the rows.
+def grow(evidence: Evidence, previous: Tensor, at_least: int, watch: Callable[..., None] | None = None) -> Tree:
+    """previous: each row's class (N,) in an earlier run, or -1. The tree has `at_least` so many leaves, if there are the rows.
 
     `watch` is shown each round's clusters, its pairs in their order, the ranks of those that are merged, and the measures.
     """
     n_old = evidence.n_old
-    clusters = leaves = _leaves(evidence.graph, evidence.labels, staying, at_least)
+    clusters = leaves = _leaves(evidence.graph, evidence.labels, previous, at_least)
     leaf_of = torch.arange(int(leaves.max()) + 1)  # one leaf of each cluster
     merges, odds = [torch.zeros(0, 2, dtype=torch.long)], [torch.zeros(0)]
     while (k := len(leaf_of)) > max(n_old, 1):
         a, b = _candidates(evidence.graph.smoothed, clusters, n_old)
         measures = evidence.measures(clusters, a, b)
-        log_odds = LOYALTY * _loyalty(clusters, staying, a, b)
+        log_odds = CONTINUITY * _continuity(clusters, previous, a, b)
         for name, weight in WEIGHTS.items():
             log_odds += weight * measures[name]
 

@@ -55,22 +55,22 @@ def polish(
     logits = held-out cosine/τ + PULL·(the neighbours' memberships) + STAY + HOLD for the cluster in `held` (N,), or -1.
     With `equal_sizes`, a bias moves the clusters' sizes towards each other.
     """
-    loose, memberships = labels < 0, F.one_hot(clusters, k).float()
-    z = graph.z[loose]
-    anchors = ANCHOR * memberships[~loose].T @ graph.z[~loose]
-    holding = HOLD * F.one_hot(held[loose] + 1, k + 1)[:, 1:] + STAY * memberships[loose]
-    bias, wanted = torch.zeros(k), (len(labels) / k - memberships[~loose].sum(0)).clamp(min=0) + 1
+    unlabelled, memberships = labels < 0, F.one_hot(clusters, k).float()
+    z = graph.z[unlabelled]
+    anchors = ANCHOR * memberships[~unlabelled].T @ graph.z[~unlabelled]
+    holding = HOLD * F.one_hot(held[unlabelled] + 1, k + 1)[:, 1:] + STAY * memberships[unlabelled]
+    bias, wanted = torch.zeros(k), (len(labels) / k - memberships[~unlabelled].sum(0)).clamp(min=0) + 1
     stiffness = 1 / (1 + 0.04**2 * wanted)  # sizes may still differ by about 4%
     for _ in range(10):
-        before = memberships[loose]
+        before = memberships[unlabelled]
         logits = held_out_cosines(z, before, anchors.addmm(before.T, z)).div_(temperature)
-        logits.add_((graph.walk @ memberships)[loose], alpha=PULL).add_(holding)
+        logits.add_((graph.walk @ memberships)[unlabelled], alpha=PULL).add_(holding)
         odds = logits.sub_(logits.amax(1, keepdim=True)).clamp_(min=-40).exp_()
         for _ in range(5 * equal_sizes):
             found = bias.exp() * (odds.T @ (1 / (odds @ bias.exp()))) + 1
             bias = ((bias + (wanted / found).log()) * stiffness).clamp(-15, 15)
         after = odds.mul_(bias.exp())
-        memberships[loose] = before.lerp_(after.div_(after.sum(1, keepdim=True)), 0.7)
+        memberships[unlabelled] = before.lerp_(after.div_(after.sum(1, keepdim=True)), 0.7)
     return Mixture(memberships.argmax(1), bias)
 
 
@@ -92,10 +92,10 @@ def _seem_equal(labels: Tensor, clusters: Tensor) -> bool:
     return bool(are_labelled_alike and are_known_as_large and sizes.log().std() < 0.75)
 
 
-def fit(graph: Graph, labels: Tensor, clusters: Tensor, k: int, staying: Tensor, balance: bool | None = None) -> Mixture:
+def fit(graph: Graph, labels: Tensor, clusters: Tensor, k: int, previous: Tensor, balance: bool | None = None) -> Mixture:
     """The polished clusters. They get equal sizes if they nearly have them and fit hardly worse so, or if `balance` says so."""
-    seen = staying >= 0
-    held = F.pad(match(clusters[seen], k, staying[seen], int(staying.max()) + 1), (0, 1), value=-1)[staying]
+    seen = previous >= 0
+    held = F.pad(match(clusters[seen], k, previous[seen], int(previous.max()) + 1), (0, 1), value=-1)[previous]
     free = polish(graph, labels, clusters, k, held)
     if labels.min() >= 0 or not (_seem_equal(labels, free.clusters) if balance is None else balance):
         return free

@@ -9,12 +9,12 @@ from torch import Tensor
 from ssr2_vlc.cluster import BLOCK, class_means
 from ssr2_vlc.discovery.merging import Evidence
 from ssr2_vlc.discovery.mixture import PULL, TEMPERATURE, Mixture, held_out_cosines
+from ssr2_vlc.discovery.outliers import Neighbourhood
 from ssr2_vlc.discovery.space import NEIGHBOURS, Graph, Projection, nearest
-from ssr2_vlc.discovery.strays import Surroundings
 
-# A logistic regression of being right on `Placed.evidence` and on the `circumstances`, as scripts/fit_discovery.py finds it.
+# A logistic regression of being right on `Placed.evidence` and on the `dataset_features`, as scripts/fit_discovery.py finds it.
 EVIDENCE_WEIGHTS = (0.19, 2.44, -1.07)
-CIRCUMSTANCE_WEIGHTS = (0.48, 2.11, -0.86, -1.27)
+DATASET_WEIGHTS = (0.48, 2.11, -0.86, -1.27)
 
 
 class Placed(NamedTuple):
@@ -60,28 +60,28 @@ class Clusters(NamedTuple):
         neighbours = nearest(self.rows, self.rows, NEIGHBOURS, skip_self=len(self.rows) > 1)[1]
         return self._judge(self.own_cosines(), neighbours, self.members)
 
-    def _among_labels(self, unit: Tensor, surroundings: Surroundings) -> Tensor:
-        """The class of a row whose nearest rows all carry one label, or -1: a class of two looks has its mean at neither."""
-        cosines, neighbours = nearest(unit, surroundings.rows, 3)
+    def _among_labels(self, unit: Tensor, neighbourhood: Neighbourhood) -> Tensor:
+        """The class of a row whose nearest rows all carry one label, or -1: a class with two modes has its mean at neither."""
+        cosines, neighbours = nearest(unit, neighbourhood.rows, 3)
         around = self.members[neighbours]
         is_far = 1 - cosines > 3 * (1 - cosines[:, :1]).clamp(min=1e-6)
-        is_surrounded = (is_far | (surroundings.labelled[neighbours] & (around == around[:, :1]))).all(1)
+        is_surrounded = (is_far | (neighbourhood.labelled[neighbours] & (around == around[:, :1]))).all(1)
         return around[:, 0].masked_fill(~is_surrounded, -1)
 
-    def place(self, unit: Tensor, projection: Projection, surroundings: Surroundings) -> Placed:
-        """Further rows. `surroundings` holds the fitted rows before their projection."""
+    def place(self, unit: Tensor, projection: Projection, neighbourhood: Neighbourhood) -> Placed:
+        """Further rows. `neighbourhood` holds the fitted rows before their projection."""
         parts = []
         for block in unit.split(BLOCK):
             z = projection(block)
             cosines, neighbours = z @ F.normalize(self.sums, dim=1).T, nearest(z, self.rows, NEIGHBOURS)[1]
-            parts.append(self._judge(cosines, neighbours, self._among_labels(block, surroundings)))
+            parts.append(self._judge(cosines, neighbours, self._among_labels(block, neighbourhood)))
         return Placed(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def circumstances(evidence: Evidence, clusters: Clusters) -> Tensor:
-    """What (4,) bears on all rows of a collection.
+def dataset_features(evidence: Evidence, clusters: Clusters) -> Tensor:
+    """The inputs (4,) of the confidence that all rows share.
 
-    How far apart the known classes lie, how many of a loose row's neighbours are labelled, how uneven the clusters are,
+    How far apart the known classes lie, how many of an unlabelled row's neighbours are labelled, how uneven the clusters are,
     and 1/K. Classes that were wrongly joined make few and uneven clusters, in which every row seems to sit well.
     """
     sizes = clusters.members.unique(return_counts=True)[1].float()
@@ -89,13 +89,13 @@ def circumstances(evidence: Evidence, clusters: Clusters) -> Tensor:
     return torch.tensor([evidence.clarity, labelled_around, sizes.log().std(correction=0), 1 / len(sizes)])
 
 
-def evidence_weights(of_collection: Tensor, loose: Tensor, most: float) -> Tensor:
-    """The weights (3,) for a collection in these `circumstances`.
+def evidence_weights(features: Tensor, evidence: Tensor, most: float) -> Tensor:
+    """The weights (3,) for a collection with these `dataset_features`.
 
-    loose: its unlabelled rows' evidence (n, 3). Their mean confidence is lowered to `most`, if it is above that.
+    evidence: that of its unlabelled rows (n, 3). Their mean confidence is lowered to `most`, if it is above that.
     """
     weights = torch.tensor(EVIDENCE_WEIGHTS)
-    weights[-1] += of_collection @ torch.tensor(CIRCUMSTANCE_WEIGHTS)
-    while (loose @ weights).sigmoid().mean() > most:
+    weights[-1] += features @ torch.tensor(DATASET_WEIGHTS)
+    while (evidence @ weights).sigmoid().mean() > most:
         weights[-1] -= 0.05
     return weights

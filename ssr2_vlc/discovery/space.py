@@ -155,7 +155,7 @@ def _scatter(residuals: Tensor) -> Tensor:
     return scatter * len(scatter) / scatter.trace().clamp(min=1e-12)
 
 
-def _evening(z: Tensor) -> Tensor:
+def _flattening(z: Tensor) -> Tensor:
     """A matrix (d, d) that weakens two kinds of direction in whitened rows: those that hold only noise, and the very strongest.
 
     The strongest tell fruit from milk cartons, and would drown those that tell one apple from another.
@@ -169,7 +169,7 @@ def _evening(z: Tensor) -> Tensor:
 
 
 def whitening(x: Tensor, labels: Tensor, neighbours: Tensor) -> Tensor:
-    """S^-½, and then `_evening` (d, d).
+    """S^-½, and then `_flattening` (d, d).
 
     S is the labelled classes' within-class covariance. The fewer they are, the more it is mixed with how the rows differ from
     their nearest `neighbours` (N, 3), which needs no label.
@@ -181,12 +181,12 @@ def whitening(x: Tensor, labels: Tensor, neighbours: Tensor) -> Tensor:
     means, sizes = class_means(x, labels, int(labels.max()) + 1)
     freedom = int(known.sum() - (sizes > 0).sum())
     share = freedom / (freedom + min(d, DIMENSIONS))
-    stand_in = _scatter((x[:, None] - x[neighbours]).flatten(0, 1))
-    scatter = share * _scatter(x[known] - means[labels[known]]) + (1 - share) * stand_in
+    of_neighbours = _scatter((x[:, None] - x[neighbours]).flatten(0, 1))
+    scatter = share * _scatter(x[known] - means[labels[known]]) + (1 - share) * of_neighbours
     shrinkage = (1 - share) * SHRINKAGE[0] + share * SHRINKAGE[1]
     values, vectors = torch.linalg.eigh((1 - shrinkage) * scatter + shrinkage * torch.eye(d))
     matrix = vectors * values.rsqrt()
-    return matrix @ _evening(x @ matrix)
+    return matrix @ _flattening(x @ matrix)
 
 
 class Graph:

@@ -127,7 +127,7 @@ def load_towers(name: str, flag: str = "the encoder", reading: Reading = USUAL) 
 
 
 def pick(towers: dict[str, Tower], kind: str, asked: str) -> Tower:
-    """`asked` words the flag that named the model."""
+    """asked: the flag to name in an error."""
     if kind not in towers:
         raise UserError(f"{asked} has no {kind} tower: give a CLIP, a SigLIP or a model of {kind}s")
     return towers[kind]

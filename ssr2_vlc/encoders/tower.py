@@ -203,7 +203,7 @@ class Trunk(nn.Module):
         self.requires_grad_(False)
 
     def use_dtype(self, dtype: torch.dtype) -> None:
-        """Only for the matrices. The fingerprint is of the pretrained weights in that precision, before anything is folded."""
+        """Set the matrices' dtype. The fingerprint is of the pretrained weights in that precision, before anything is folded."""
         linears = [layer for layer in self.blocks.modules() if isinstance(layer, nn.Linear)]
         rounded = {id(parameter) for layer in linears for parameter in layer.parameters()}
         tensors = self.state_dict(keep_vars=True).values()
@@ -214,7 +214,7 @@ class Trunk(nn.Module):
             layer.to(dtype)
 
     def use_residual_dtype(self, dtype: torch.dtype) -> None:
-        """For the residual stream, and with it the layer norms."""
+        """Set the dtype of the residual stream and the layer norms."""
         self.residual_dtype = dtype
         for block in cast(Iterable[Block], self.blocks):
             block.scales.to(dtype)
@@ -268,7 +268,7 @@ class Tail(nn.Module):
         self.register_buffer("offset", torch.zeros(self.dim))
 
     def last_block_fingerprint(self) -> str:
-        """The same with any number of `lower` blocks."""
+        """A hash that does not depend on the number of `lower` blocks."""
         return hash_of(x for name, x in self.state_dict().items() if not name.startswith(("lower.", "before_head.")))
 
     def project(self, x: Tensor) -> Tensor:
@@ -374,7 +374,7 @@ class Tower:
         return Graphs(encode) if can_replay else encode
 
     def signature(self) -> str:
-        """Of all that the trunk's output depends on, as it is now. No two calls agree on a trunk that has hooks."""
+        """A hash of all that the trunk's output depends on, as it is now. No two calls agree on a trunk that has hooks."""
         hooks = uuid.uuid4() if self.trunk.has_hooks() else None
         layers = [type(layer).__qualname__ for layer in self.trunk.modules()]
         return digest(fingerprint(self.trunk), layers, hooks, self.tail.projection.device.type)
@@ -398,7 +398,7 @@ class Tower:
         return replace(self, frozen_tail=copy.deepcopy(self.tail).requires_grad_(False))
 
     def resized(self, size: int, asked: str) -> "Tower":
-        """The same tower for images of another size. `asked` words the flag that asks for it."""
+        """The same tower for images of another size. asked: the flag to name in an error."""
         if self.patch and size % self.patch:
             raise UserError(f"{asked}: give a multiple of {self.patch}")
         if not self.patch and size != self.size:
@@ -406,7 +406,7 @@ class Tower:
         return replace(self, size=size, framing=self.framing._replace(crop=1.0))  # the model's margin belongs to its own size
 
     def to(self, device: torch.device, precision: str = "fp32") -> "Tower":
-        """Ready for use, in place. On a GPU the residual stream gets 16 bits too, if the model can bear that."""
+        """Ready for use, in place. On a GPU the residual stream gets 16 bits too, if the embeddings hardly change."""
         if self.trunk.weights:
             return self
         self.trunk.to(device)

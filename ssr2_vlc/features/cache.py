@@ -24,7 +24,7 @@ NAME_BYTES = 32
 
 
 class _Prepared(NamedTuple):
-    """The host's half of a batch. Each row is in one of three parts, and `order` restores the rows' own order from theirs."""
+    """The CPU's part of a batch. Each row is in one of three parts, and `order` restores the rows' own order from theirs."""
 
     resident: np.ndarray  # (2, n): the images and view numbers of those that are on the GPU
     stored: Tensor | None
@@ -36,7 +36,7 @@ class _Prepared(NamedTuple):
 
 @dataclass
 class _Reader:
-    """The host's work."""
+    """Reads cached entries, and makes the other rows' pixels, on the CPU."""
 
     pixels: Pixels
     store: Store

@@ -1,4 +1,4 @@
-"""A model's inputs, batch by batch. For a GPU, a `DataLoader`'s workers do the host's half ahead of time.
+"""A model's inputs, batch by batch. For a GPU, a `DataLoader`'s workers do the CPU's part ahead of time.
 
 A batch is asked for by its rows (n, 3): each has an image's index, a view's number and a typo variant's number.
 """
@@ -25,9 +25,9 @@ FEW = 2  # batches, up to which a pass starts no worker
 class Input(NamedTuple):
     """How one argument of a model is made."""
 
-    prepare: Callable[[np.ndarray], Any]  # rows -> the host's half. It touches no GPU, and can be pickled
-    complete: Callable[[Any], Any]  # that -> the argument, on the device
-    row_bytes: int = 0  # that a worker hands over, at most
+    prepare: Callable[[np.ndarray], Any]  # rows -> the CPU's part. It touches no GPU, and can be pickled
+    complete: Callable[[Any], Any]  # that part -> the argument, on the device
+    row_bytes: int = 0  # the most that a worker returns
     on_device: int = 0  # the views with lower numbers need no work on the host
 
 
@@ -112,7 +112,7 @@ class Loader:
         )
 
     def prepared(self, batches: Iterable[np.ndarray], is_brief: bool = False) -> Iterator[list[Any]]:
-        """The host's half of each input, for each batch of rows. is_brief: the work is not worth a worker."""
+        """The CPU's part of each input, for each batch of rows. is_brief: the work is not worth a worker."""
         if is_brief:
             results: Iterable[Any] = map(_Work(self.inputs).__getitem__, batches)
         else:
@@ -164,7 +164,7 @@ class Loader:
 
 
 class Background(Loader):
-    """One piece of the host's work at a time, beside a GPU's. A thread would hold the interpreter's lock against the steps."""
+    """One piece of CPU work at a time, beside a GPU's. A thread would hold the interpreter's lock against the steps."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__([Input(operator.methodcaller("__call__"), _as_it_is)], 0, device)

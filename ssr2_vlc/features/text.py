@@ -43,7 +43,7 @@ class TextTokens(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """The host's half of a batch."""
+    """The CPU's part of a batch."""
 
     calls: list[np.ndarray]  # the ids (rows, width) of each call of the trunk, with -1 for padding
     groups: list[tuple[np.ndarray, ...]]  # indices (n, T) into the kept tokens and into the calls' output, and lengths
@@ -51,7 +51,7 @@ class _Plan(NamedTuple):
 
 
 class Planner:
-    """The host's work: from texts to token ids in the shapes that the trunk takes. It holds no weights."""
+    """On the CPU: from texts to token ids in the shapes that the trunk takes. It holds no weights."""
 
     def __init__(self, tower: Tower, on_cpu: bool) -> None:
         assert tower.tokenize
@@ -204,8 +204,8 @@ class PromptTokens(NamedTuple):
         return self.aggregate(self.tokens.through(tail))
 
 
-class Typist:
-    """The host's work: the prompts of some rows, with their typos, as token ids. `kept` variants of each are reused."""
+class PromptTokenizer:
+    """On the CPU: the prompts of some rows, with their typos, as token ids. `kept` variants of each are reused."""
 
     def __init__(self, planner: Planner, texts: list[str], table: np.ndarray, kept: int) -> None:
         self.planner = planner
@@ -233,11 +233,11 @@ class Prompts:
         self.texts = [texts[i] for i in used.tolist()]
         self.n_tags = n_tags
         self.alpha = alpha
-        self._typist = Typist(trunk.planner, self.texts, self.table.numpy(), kept)
-        trunk.keep(text for variants in self._typist.variants for text in variants)
+        self._tokenizer = PromptTokenizer(trunk.planner, self.texts, self.table.numpy(), kept)
+        trunk.keep(text for variants in self._tokenizer.variants for text in variants)
 
     def as_input(self) -> Input:
-        return Input(self._typist, lambda plan: PromptTokens(self.trunk.complete(plan), self.aggregate))
+        return Input(self._tokenizer, lambda plan: PromptTokens(self.trunk.complete(plan), self.aggregate))
 
     def aggregate(self, z: Tensor) -> Tensor:
         """The embeddings (n·c, dim) of n images' prompts -> their unit text vectors (n, dim)."""

@@ -1,1 +1,1 @@
-"""What a run is given: datasets, split files, a person's folders, tables and images."""
+"""What a run is given: datasets, split files, tables and images."""

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from ssr2_vlc.data import DataError, Source
 from ssr2_vlc.discovery.fitting import Hints
+from ssr2_vlc.discovery.outliers import AreAlike
 from ssr2_vlc.discovery.space import components, nearest
-from ssr2_vlc.discovery.strays import AreAlike
 from ssr2_vlc.inputs.images import Images, content_hash, load_image
 from ssr2_vlc.store import Store
 from ssr2_vlc.system import in_threads
 
 SIDE = 16  # of a thumbnail
-LOOK_BYTES = 16 + 3 * SIDE**2
+THUMBNAIL_BYTES = 16 + 3 * SIDE**2
 ALIKE = 0.15  # the most that a copy's thumbnail differs, as a share of its contrast
 WORST = 24  # and in any one value of 255
 MOST_SHIFT = 0.3  # the usual difference at an edge between two frames, at most, as a share of its contrast
@@ -28,27 +28,27 @@ UNEXPLAINED = 18  # and this much more, of 255
 Skipped = list[tuple[str, str]]  # path and reason
 
 
-def look(source: Source) -> Tensor:
-    """LOOK_BYTES bytes: a hash of the pixels, and then a thumbnail."""
+def thumbnail(source: Source) -> Tensor:
+    """THUMBNAIL_BYTES bytes: a hash of the photo's pixels, and then SIDE² of them."""
     image = load_image(source, 128)
-    thumbnail = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
-    return torch.frombuffer(bytearray.fromhex(content_hash(np.asarray(image))) + thumbnail.tobytes(), dtype=torch.uint8)
+    small = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+    return torch.frombuffer(bytearray.fromhex(content_hash(np.asarray(image))) + small.tobytes(), dtype=torch.uint8)
 
 
 def readable(paths: Sequence[str], store: Store | None = None) -> tuple[dict[str, str], dict[str, Tensor], Skipped]:
-    """The hashes and the looks of the files that decode, and the others with their reasons."""
-    hashes, looks = {}, {}
+    """The hashes and the thumbnails of the files that decode, and the others with their reasons."""
+    hashes, thumbnails = {}, {}
 
     def fault(path: str) -> str:
         try:
             if not os.path.isfile(path):
                 return "no such file"
             key = hashes[path] = content_hash(path)
-            looks[path] = torch.empty(LOOK_BYTES, dtype=torch.uint8)
-            if not (store and store.read(key, looks[path])):
-                looks[path] = look(path)
+            thumbnails[path] = torch.empty(THUMBNAIL_BYTES, dtype=torch.uint8)
+            if not (store and store.read(key, thumbnails[path])):
+                thumbnails[path] = thumbnail(path)
                 if store:
-                    store.write({key: looks[path]})
+                    store.write({key: thumbnails[path]})
         except OSError as error:
             return f"unreadable ({error.strerror})"
         except DataError as error:
@@ -57,29 +57,28 @@ def readable(paths: Sequence[str], store: Store | None = None) -> tuple[dict[str
 
     faults = dict(zip(paths, in_threads(fault, paths, "checking images"), strict=True))
     good = [path for path in paths if not faults[path]]
-    return {path: hashes[path] for path in good}, looks, [(path, why) for path, why in faults.items() if why]
+    return {path: hashes[path] for path in good}, thumbnails, [(path, why) for path, why in faults.items() if why]
 
 
-def picture(look: Tensor) -> str:
-    """The hash of the pixels."""
-    return look[:16].numpy().tobytes().hex()
+def pixel_hash(thumbnail: Tensor) -> str:
+    return thumbnail[:16].numpy().tobytes().hex()
 
 
-def originals(looks: Tensor, sizes: Tensor) -> Tensor:
-    """For each photo (N,), the one with the largest file among its copies. looks: (N, LOOK_BYTES). sizes: (N,)."""
-    thumbnails = looks[:, 16:].view(-1, SIDE, SIDE, 3)
-    coarse = torch.cat([F.avg_pool2d(block.permute(0, 3, 1, 2).float(), 2).flatten(1) for block in thumbnails.split(4096)])
+def originals(thumbnails: Tensor, sizes: Tensor) -> Tensor:
+    """For each photo (N,), the one with the largest file among its copies. thumbnails: (N, THUMBNAIL_BYTES). sizes: (N,)."""
+    pixels = thumbnails[:, 16:].view(-1, SIDE, SIDE, 3)
+    coarse = torch.cat([F.avg_pool2d(block.permute(0, 3, 1, 2).float(), 2).flatten(1) for block in pixels.split(4096)])
     coarse = F.normalize(coarse - coarse.mean(1, keepdim=True), dim=1)
     candidates = nearest(coarse, coarse, 4)[1]
 
     are_copies = []
-    for rows in torch.arange(len(looks)).split(1024):
-        own = thumbnails[rows, None].float()
-        differences = (own - thumbnails[candidates[rows]]).flatten(2)
+    for rows in torch.arange(len(thumbnails)).split(1024):
+        own = pixels[rows, None].float()
+        differences = (own - pixels[candidates[rows]]).flatten(2)
         contrast = own.var((2, 3)).mean(2).sqrt()
         are_copies.append((differences.square().mean(2).sqrt() < ALIKE * contrast) & (differences.abs().amax(2) <= WORST))
     is_copy = torch.cat(are_copies)
-    groups = components(is_copy.nonzero()[:, 0], candidates[is_copy], len(looks))
+    groups = components(is_copy.nonzero()[:, 0], candidates[is_copy], len(thumbnails))
 
     largest: dict[int, int] = {}
     for row in sizes.argsort(descending=True, stable=True).tolist():
@@ -102,25 +101,25 @@ def _nearly_the_same(first: Tensor, second: Tensor) -> Tensor:
     return unexplained.amax(1) <= UNEXPLAINED
 
 
-def comparing(sources: Sequence[Source], looks: Sequence[Tensor] = ()) -> AreAlike:
-    """Without their `looks`, the photos that it is asked about are decoded."""
+def comparing(sources: Sequence[Source], thumbnails: Sequence[Tensor] = ()) -> AreAlike:
+    """Without their `thumbnails`, the photos that it is asked about are decoded."""
 
     @functools.cache
-    def thumbnail(row: int) -> Tensor:
-        found = looks[row] if looks else look(sources[row])
+    def pixels(row: int) -> Tensor:
+        found = thumbnails[row] if thumbnails else thumbnail(sources[row])
         return found[16:].view(SIDE, SIDE, 3)
 
     def are_alike(first: Tensor, second: Tensor) -> Tensor:
-        in_threads(thumbnail, torch.cat([first, second]).unique().tolist(), "comparing photos")
+        in_threads(pixels, torch.cat([first, second]).unique().tolist(), "comparing photos")
         found = [torch.zeros(0, dtype=torch.bool)]
         for start in range(0, len(first), 1024):
-            sides = [torch.stack(list(map(thumbnail, rows[start : start + 1024].tolist()))) for rows in (first, second)]
+            sides = [torch.stack(list(map(pixels, rows[start : start + 1024].tolist()))) for rows in (first, second)]
             found.append(_nearly_the_same(*(side.permute(0, 3, 1, 2).float() for side in sides)))
         return torch.cat(found)
 
     return are_alike
 
 
-def hints(pool: Images, n_old: int, staying: Tensor | None = None) -> Hints:
+def hints(pool: Images, n_old: int, previous: Tensor | None = None) -> Hints:
     """What the clustering can know of these images beside their embeddings and labels."""
-    return Hints(staying, pool.junk, pool.originals, n_old, comparing(pool.sources, pool.looks))
+    return Hints(previous, pool.junk, pool.originals, n_old, comparing(pool.sources, pool.thumbnails))

@@ -54,7 +54,7 @@ def _prepare_pillow() -> list[str]:
     return [name for name in Image.ID if name != "EPS"]
 
 
-class _Allowance:
+class _MemoryBudget:
     """Bytes that threads borrow and give back. One that needs more than there are waits until it is alone."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class _Allowance:
                 self.changed.notify_all()
 
 
-_ALLOWANCE = _Allowance()
+_BUDGET = _MemoryBudget()
 
 
 def _bytes_to_decode(file: Image.Image, full_pixels: int) -> int:
@@ -199,7 +199,7 @@ def _decode(stream: BinaryIO, at_least: int) -> Image.Image:
             for table in (ExifTags.IFD.Exif, ExifTags.IFD.GPSInfo, ExifTags.IFD.Interop):
                 file.getexif().pop(table, None)
 
-        with _ALLOWANCE.borrow(_bytes_to_decode(file, full_pixels)), contextlib.closing(file):
+        with _BUDGET.borrow(_bytes_to_decode(file, full_pixels)), contextlib.closing(file):
             file.load()
             return _developed(file, at_least, sixteen_bit_colour)
 
@@ -258,4 +258,4 @@ class Images(NamedTuple):
     labels: Tensor  # (N,), -1 where unlabelled
     junk: Tensor | None = None  # (N,): the photos that their owner has marked as junk
     originals: Tensor | None = None  # (N,): the row of the photo that each is a smaller or recompressed copy of, or its own
-    looks: Sequence[Tensor] = ()  # as copies.py makes them, where they are known already
+    thumbnails: Sequence[Tensor] = ()  # as copies.py makes them, where they are known already

@@ -19,7 +19,7 @@ Key = TypeVar("Key")
 
 JUNK = "(junk)"  # as a label, or a class folder's name, it marks photos that belong to no class
 OUTLIERS = "(outliers)"  # an export's folder for the photos that fit no class: it is no label
-UNLABELLED = "(unlabelled)"  # nor is this, by which the report keeps a photo from outside the inbox among the loose ones
+UNLABELLED = "(unlabelled)"  # nor is this, by which the report keeps a photo from outside the inbox among the unlabelled ones
 NO_LABEL = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "None", "NULL", "null", "-1", "-1.0", "-100", "-", "?")
 _SURE = ("label", "class")  # headings that settle which column is the label
 _LIKELY = ("name", "species", "category", "tag", "breed", "type", "kind")

@@ -13,7 +13,7 @@ from ssr2_vlc.inputs.datasets import three_sets
 from ssr2_vlc.inputs.images import Images, content_hash
 from ssr2_vlc.settings import Common
 
-COMPARED = 100_000  # training images, up to which test images are compared with them by their looks too
+COMPARED = 100_000  # training images, up to which test images are compared with them by their thumbnails too
 
 
 class RunData:
@@ -89,8 +89,8 @@ class RunData:
 
 def _are_copies(paths: Sequence[str], others: Sequence[str]) -> np.ndarray:
     """Which of these photos are among the others, though shrunk or compressed anew. One that cannot be read is not."""
-    hashes, looks, _ = copies.readable([*others, *paths])
-    originals = copies.originals(torch.stack([looks[path] for path in hashes]), torch.zeros(len(hashes)))
+    hashes, thumbnails, _ = copies.readable([*others, *paths])
+    originals = copies.originals(torch.stack([thumbnails[path] for path in hashes]), torch.zeros(len(hashes)))
     original_of = dict(zip(hashes, originals.tolist(), strict=True))
     taken = {original_of[path] for path in others if path in hashes}
     return np.array([original_of.get(path) in taken for path in paths])

@@ -1,4 +1,4 @@
-"""A person's own photos: reading the sorted ones and the loose ones."""
+"""A person's own photos: reading the sorted ones and the unlabelled ones."""
 
 import functools
 import json
@@ -71,7 +71,7 @@ class Collection(NamedTuple):
     split: Split
     skipped: Skipped
     hashes: dict[str, str]  # by path
-    looks: dict[str, Tensor]  # by path: see copies.py
+    thumbnails: dict[str, Tensor]  # by path: see copies.py
     listed: Split  # the labelled files, with their labels as written, and then all of the inbox's
     marks: list[str]  # for each row: JUNK, OUTLIERS or UNLABELLED, if it is listed so and has no other label
     conflicts: list[tuple[str, str]]  # paths and labels of the photos that have several labels
@@ -98,7 +98,9 @@ class Collection(NamedTuple):
     def originals(self) -> Tensor:
         """For each row, the row of which it is a copy, or its own."""
         paths = self.split.paths
-        return copies.originals(torch.stack([self.looks[path] for path in paths]), torch.tensor([*map(os.path.getsize, paths)]))
+        return copies.originals(
+            torch.stack([self.thumbnails[path] for path in paths]), torch.tensor([*map(os.path.getsize, paths)])
+        )
 
 
 class KnownPhotos(NamedTuple):
@@ -107,21 +109,21 @@ class KnownPhotos(NamedTuple):
     by_path: Mapping[str, str] = {}
     by_picture: Mapping[str, str] = {}
 
-    def recognise(self, hashes: Mapping[str, str], looks: Mapping[str, Tensor]) -> dict[str, str]:
+    def recognise(self, hashes: Mapping[str, str], thumbnails: Mapping[str, Tensor]) -> dict[str, str]:
         """A photo whose tags alone have been edited keeps the hash that it had."""
         known = set(self.by_path.values())
         edited = [path for path, content in hashes.items() if content not in known]
-        return {**hashes, **{path: self.by_picture.get(copies.picture(looks[path]), hashes[path]) for path in edited}}
+        return {**hashes, **{path: self.by_picture.get(copies.pixel_hash(thumbnails[path]), hashes[path]) for path in edited}}
 
 
 def _with_labels(pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
     return [(path, label) for path, label in pairs if label.casefold() not in (OUTLIERS, UNLABELLED)]
 
 
-def _split(pairs: Sequence[tuple[str, str]], loose: Sequence[str]) -> Split:
+def _split(pairs: Sequence[tuple[str, str]], unlabelled: Sequence[str]) -> Split:
     ids = {name: i for i, name in enumerate(sorted({label for _, label in pairs}))}
-    paths = [path for path, _ in pairs] + list(loose)
-    return Split([*paths], paths, np.array([ids[label] for _, label in pairs] + [-1] * len(loose)), list(ids))
+    paths = [path for path, _ in pairs] + list(unlabelled)
+    return Split([*paths], paths, np.array([ids[label] for _, label in pairs] + [-1] * len(unlabelled)), list(ids))
 
 
 def _resolve(
@@ -150,11 +152,11 @@ def _resolve(
         others = ", ".join(map(repr, sorted(labels_of[hashes[path]] - {label})))
         say(f"{path} is labelled {label!r}, and the same photo {others}: it counts as unlabelled; see conflicts.csv")
 
-    loose: dict[str, str] = {}
+    unlabelled: dict[str, str] = {}
     for path in [*inbox, *(path for path, _ in pairs)]:
         if hashes[path] not in labelled:
-            loose.setdefault(hashes[path], path)
-    split = _split(list(labelled.values()), list(loose.values()))
+            unlabelled.setdefault(hashes[path], path)
+    split = _split(list(labelled.values()), list(unlabelled.values()))
     return split, [marks.get(hashes[path], "") for path in split.paths], conflicts
 
 
@@ -195,7 +197,7 @@ def _check(labelled: Path, unlabelled: Path) -> None:
     if not labelled.exists():
         raise DataError(f"--labelled {labelled} does not exist: give a folder of class folders, or a CSV of path,label")
     if not unlabelled.is_dir():
-        raise DataError(f"--unlabelled {unlabelled} is not a folder: give the folder of your loose photos")
+        raise DataError(f"--unlabelled {unlabelled} is not a folder: give the folder of your unlabelled photos")
     if labelled.resolve() == unlabelled.resolve():
         raise DataError("--labelled and --unlabelled are the same folder: give the sorted photos a folder of their own")
 
@@ -219,10 +221,10 @@ def collect(
     in_folder, skipped = _in_class_folders(folder, unlabelled, *exported) if folder.is_dir() else ([], [])
     written = in_folder if labelled.is_dir() else list({(path, label) for _, path, label in read_rows(labelled)})
     paths = [*sorted(path for path, _ in written), *(path for path, _ in in_folder), *inbox]
-    hashes, looks, bad = copies.readable(list(dict.fromkeys(paths)), store)
+    hashes, thumbnails, bad = copies.readable(list(dict.fromkeys(paths)), store)
 
     known = known or KnownPhotos()
-    hashes = known.recognise(hashes, looks)
+    hashes = known.recognise(hashes, thumbnails)
     former = {} if labelled.is_dir() else known.by_path  # in class folders, a photo's path is its label
     now_at = _followed([path for path, _ in written], hashes, former)
     pairs = sorted({(now_at[path], label) for path, label in written}, key=lambda pair: pair[::-1])
@@ -253,4 +255,4 @@ def collect(
     record = None
     if earlier or labelled.is_dir():
         record = SortedFolder(str(folder), sorted_folder.classes(in_folder, hashes), earlier.now if earlier else None)
-    return Collection(split, skipped + bad, hashes, looks, listed, marks, conflicts, missing, other_paths, record)
+    return Collection(split, skipped + bad, hashes, thumbnails, listed, marks, conflicts, missing, other_paths, record)

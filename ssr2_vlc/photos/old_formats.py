@@ -19,7 +19,7 @@ from ssr2_vlc.settings import Common
 
 
 def listed(settings: Common, collection: Collection) -> Split:
-    """A person's files as formats 1 and 2 listed them. Only discover.py with a table kept a labelled file among the loose."""
+    """A person's files as formats 1 and 2 listed them. Only discover.py with a table listed a labelled file twice."""
     split = collection.listed
     if settings.method == "discover" and not os.path.isdir(settings.labelled):
         return split
@@ -29,17 +29,17 @@ def listed(settings: Common, collection: Collection) -> Split:
 
 
 def _photos_by_row(split: Split, collection: Collection) -> list[str]:
-    """Each `listed` file had a row, but for those of junk and of conflicts, which had one only among the loose."""
+    """Each `listed` file had a row, but for those of junk and of conflicts, which had one only among the unlabelled."""
     in_conflict = dict.fromkeys(collection.hashes[path] for path, _ in collection.conflicts)
-    labelled, loose = [], []
+    labelled, unlabelled = [], []
     for path, label in zip(split.paths, split.labels, strict=True):
         content = collection.hashes[path]
         if label < 0:
-            loose.append(content)
+            unlabelled.append(content)
         elif content not in in_conflict and split.old_classes[label].casefold() != JUNK:
             labelled.append(content)
-    unsettled = in_conflict.keys() - loose
-    return labelled + loose + [content for content in in_conflict if content in unsettled]
+    unsettled = in_conflict.keys() - unlabelled
+    return labelled + unlabelled + [content for content in in_conflict if content in unsettled]
 
 
 def with_a_row_a_photo(
@@ -56,8 +56,8 @@ def with_a_row_a_photo(
     fillers = {"model.teacher": 0, "answers.clusters": 0, "answers.second": -1, "answers.confidence": 0, "answers.outliers": 1}
     moved = {name: F.pad(stored[name], (0, 1), value=filler)[rows] for name, filler in fillers.items() if name in stored}
     if "answers.stand_ins" in stored:
-        stand_ins = torch.tensor([row_now[content] for content in before])[stored["answers.stand_ins"]]
-        moved["answers.stand_ins"] = stand_ins[rows].where(rows >= 0, torch.arange(len(rows)))
+        representatives = torch.tensor([row_now[content] for content in before])[stored["answers.stand_ins"]]
+        moved["answers.stand_ins"] = representatives[rows].where(rows >= 0, torch.arange(len(rows)))
     return stored | moved
 
 

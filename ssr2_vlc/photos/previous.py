@@ -64,8 +64,8 @@ class Previous:
         self.numbers = torch.from_numpy(np.append(classes, -1)[there])
         self.was_labelled = torch.from_numpy(np.append(stored["labelled"], False)[there])
         rows = {content: row for row, content in enumerate(hashes)}
-        stood_for = np.append(stored["hashes"][stored["stand_ins"]], "")[there].tolist()
-        self.stand_ins = [rows.get(content, row) for row, content in enumerate(stood_for)]
+        represented_by = np.append(stored["hashes"][stored["stand_ins"]], "")[there].tolist()
+        self.representatives = [rows.get(content, row) for row, content in enumerate(represented_by)]
         self.n_added = len(rows.keys() - stored_rows.keys() - set(self.result.get("other_paths", {}).values()))
         self._image, self._there = stored["image"], there
 
@@ -109,7 +109,7 @@ class Previous:
             confidence[row] = others.median() if len(others) else 0.5
         return confidence
 
-    def staying(self, k: int | None) -> Tensor | None:
+    def previous_clusters(self, k: int | None) -> Tensor | None:
         """The clusters (N,) to stay in, -1 for added photos. None where labels have changed, or most photos are new."""
         labels, old = torch.from_numpy(self.split.labels), self.split.old_classes
         numbers = self.result["numbers"]
@@ -133,9 +133,9 @@ class Previous:
 
         guesses = self.numbers.masked_fill(self.was_labelled, -1).tolist()  # a photo whose label came off has none
         shown = []
-        for row, (was_there, stand_in) in enumerate(zip(self.was_there.tolist(), self.stand_ins, strict=True)):
-            guess = names[guesses[stand_in]] if guesses[stand_in] >= 0 else OUTLIERS
-            shown.append(said[row] or said[stand_in] or guess * was_there)
+        for row, (was_there, representative) in enumerate(zip(self.was_there.tolist(), self.representatives, strict=True)):
+            guess = names[guesses[representative]] if guesses[representative] >= 0 else OUTLIERS
+            shown.append(said[row] or said[representative] or guess * was_there)
         return shown
 
     def _overlaps(self, answers: Answers, k: int) -> np.ndarray:

@@ -64,7 +64,7 @@ def _collect(settings: Common) -> Collection:
             Path(settings.previous), read_json(Path(settings.previous, "results.json")), settings.labelled
         )
     folders = Path(settings.labelled), Path(settings.unlabelled)
-    store = Store(Path(settings.cache_dir), "readable", MAX_PIXELS, DECODING, copies.LOOK_BYTES)
+    store = Store(Path(settings.cache_dir), "readable", MAX_PIXELS, DECODING, copies.THUMBNAIL_BYTES)
     return system.on_first(lambda: collect(*folders, store, settings.export, known, earlier))
 
 
@@ -72,7 +72,7 @@ def _has_saved_labels(settings: Common) -> bool:
     return bool(settings.previous and SAVED_BY_REPORT.fullmatch(Path(settings.labelled).name))
 
 
-def _check_for_loose_photos(settings: Common, collection: Collection) -> None:
+def _check_for_unlabelled_photos(settings: Common, collection: Collection) -> None:
     """Only a person who has reviewed a run may have labelled every photo. Otherwise one "label" most likely means none."""
     split = collection.split
     is_reviewed = _has_saved_labels(settings) or Path(settings.labelled, MARKER).exists()
@@ -90,7 +90,7 @@ class Round(Benchmark):
     def __init__(self, settings: Common, validates: bool) -> None:
         self.photos = None if settings.dataset else _collect(settings)
         if self.photos:
-            _check_for_loose_photos(settings, self.photos)
+            _check_for_unlabelled_photos(settings, self.photos)
             self.settings = settings
             self.data = RunData(settings, self.photos.split, validates, self.photos.hashes)
         else:
@@ -126,18 +126,20 @@ class Round(Benchmark):
         if not self.photos:
             return images
         labels = previous.with_anchors(images.pool.labels, self.junk) if previous else images.pool.labels
-        looks = [self.photos.looks[path] for path in self.split.paths]
-        pool = images.pool._replace(labels=labels, junk=self.junk, originals=self.photos.originals(), looks=looks)
+        thumbnails = [self.photos.thumbnails[path] for path in self.split.paths]
+        pool = images.pool._replace(labels=labels, junk=self.junk, originals=self.photos.originals(), thumbnails=thumbnails)
         return Sets(pool, pool, pool)
 
-    def staying(self) -> Tensor | None:
+    def previous_clusters(self) -> Tensor | None:
         """The clusters (N,) that the photos had in the round before, if they are to stay in them."""
-        return self.previous.staying(self.data.k) if self.previous else None
+        return self.previous.previous_clusters(self.data.k) if self.previous else None
 
     def carry_over(self, answers: Answers, names: list[str], vocabulary: str) -> tuple[Answers, dict[str, Any]]:
         """Classes keep their names and numbers. Junk is among the outliers, and shares a burst only with junk."""
-        stand_ins = answers.stand_ins.where(self.junk == self.junk[answers.stand_ins], torch.arange(len(self.junk)))
-        answers = answers._replace(outliers=answers.outliers | self.junk, stand_ins=stand_ins)
+        representatives = answers.representatives.where(
+            self.junk == self.junk[answers.representatives], torch.arange(len(self.junk))
+        )
+        answers = answers._replace(outliers=answers.outliers | self.junk, representatives=representatives)
         entries: dict[str, Any] = {"other_paths": self.photos.other_paths} if self.photos else {}
         if not (previous := self.previous):
             return answers, entries
@@ -172,11 +174,11 @@ class Round(Benchmark):
 
     def predictions(self, table: Table) -> Table:
         """The rows of predictions.csv, from one for each photo. A further file of a photo is a duplicate of its first."""
-        is_loose = (self.split.labels < 0) & ~self.junk.numpy()
+        is_unlabelled = (self.split.labels < 0) & ~self.junk.numpy()
         if not self.photos:
-            return [table[row] for row in np.flatnonzero(is_loose)]
+            return [table[row] for row in np.flatnonzero(is_unlabelled)]
         rows, found = self.photos.rows(), []
-        from_elsewhere = [self.split.paths[row] for row in self.photos.from_elsewhere() if is_loose[row]]
+        from_elsewhere = [self.split.paths[row] for row in self.photos.from_elsewhere() if is_unlabelled[row]]
         for path in [*self.photos.inbox(), *from_elsewhere]:
             of_photo = table[rows[path]]
             found.append(of_photo | {"path": path})
@@ -194,7 +196,7 @@ class Round(Benchmark):
         return {name: values[rows] for name, values in arrays.items()} | {
             "paths": np.array(paths),
             "stand_ins": first_files[arrays["stand_ins"][rows]],
-            "pictures": np.array([copies.picture(self.photos.looks[path]) for path in paths]),
+            "pictures": np.array([copies.pixel_hash(self.photos.thumbnails[path]) for path in paths]),
         }
 
     def export(self, folder: Path, names: Sequence[str]) -> None:

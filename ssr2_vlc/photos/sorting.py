@@ -90,7 +90,7 @@ def _is_renamed(folder: Folder[Settings]) -> bool:
 
 def _cluster(folder: Folder[Settings], source: Round, pool: Images, x: Tensor, widths: list[int]) -> None:
     """Into the checkpoint, so that the run can be renamed without clustering again."""
-    hints = copies.hints(pool, len(source.split.old_classes), source.staying())
+    hints = copies.hints(pool, len(source.split.old_classes), source.previous_clusters())
     fit = fitting.fit(x, pool.labels, source.data.k, folder.settings.seed, widths, hints=hints)
     facts = {
         "k": fit.n_classes.k,
@@ -99,8 +99,8 @@ def _cluster(folder: Folder[Settings], source: Round, pool: Images, x: Tensor, w
         "summary": fit.summary(),
         "predictor": {"encoders": folder.settings.encoders},
     }
-    tensors = fit.model.tensors() | storage.prefixed("answers", fit.answers._asdict())
-    folder.before_the_cache(lambda: storage.save(folder.path / storage.CHECKPOINT, tensors, facts))
+    tensors = fit.model.tensors() | fit.answers.tensors()
+    folder.with_room(lambda: storage.save(folder.path / storage.CHECKPOINT, tensors, facts))
 
 
 def _outcome(folder: Folder[Settings], source: Round) -> Outcome:
@@ -113,7 +113,7 @@ def _outcome(folder: Folder[Settings], source: Round) -> Outcome:
     if not (folder.path / storage.CHECKPOINT).exists():
         _cluster(folder, source, pool, x, encoders.widths)
     tensors, stored = folder.read_checkpoint()
-    answers, k = Answers(**storage.section(tensors, "answers")), stored["k"]
+    answers, k = Answers.stored(tensors), stored["k"]
     z = {"image": fitting.Model.stored(tensors).sphere(x)}
 
     baseline = answers.clusters

@@ -1,1 +1,1 @@
-"""A run's life: starting or going on, recording, scoring and finishing; its folder; and loading one."""
+"""A run: starting or resuming, logging, scoring and finishing; its folder; and loading a finished one."""

@@ -32,11 +32,11 @@ class Benchmark:
         self.data = RunData(settings, split, validates)
 
     def contents(self) -> dict[str, str]:
-        """Hashes by which a stored run knows its images."""
+        """Hashes of the images, by which a stored run is recognised."""
         return self.data.contents()
 
     def old_contents(self, config: Mapping[str, Any]) -> dict[str, str]:
-        """Those that the stored run's format made in another way."""
+        """The hashes as an older format computed them."""
         return upgrade.contents(self.settings, self.data, config)
 
     def begin(self) -> Sets[Images]:
@@ -56,7 +56,7 @@ class Benchmark:
         return [table[row] for row in np.flatnonzero(self.data.splits.scored.labels < 0)]
 
     def arrays(self, arrays: Arrays) -> Arrays:
-        """Those of embeddings.npz, from those with a row for each image."""
+        """The arrays of embeddings.npz, from arrays with a row for each image."""
         return arrays
 
     def review(self, folder: Path) -> Review:
@@ -64,4 +64,4 @@ class Benchmark:
         return Review()
 
     def export(self, folder: Path, names: Sequence[str]) -> None:
-        """Once the run in this folder is finished."""
+        """Called once the run in this folder is finished."""

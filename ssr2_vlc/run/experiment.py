@@ -1,4 +1,4 @@
-"""A run's life: its data and folder, resuming, recording, and finishing.
+"""`Run`: a training run's data and folder, with resuming, logging and finishing.
 
 The hidden labels stop here. A method reads `Images`, which have none, and only scoring.py scores against them.
 """
@@ -41,7 +41,7 @@ SLOW_CHECKPOINT = 0.25  # seconds
 class Run(Generic[S]):
     """What a method works with.
 
-    settings: those of the command, but for defaults that have changed since a stored run began.
+    settings: the command's. A resumed run keeps the defaults that it began with.
     images: the pool, the validation set and the scored set. k: the given K, or None. finished: there is nothing left to do.
     log: takes each step's loss terms.
     """
@@ -127,7 +127,7 @@ class Run(Generic[S]):
         return system.on_first(lambda: {rule: estimate(rule=rule).k for rule in rules})
 
     def estimate_k(self, z: Tensor) -> int:
-        """The same, by the run's own rule."""
+        """K from the pool's unit embeddings (N, d), by the run's --k-rule."""
         return self.k_by_rule(z, [self.settings.k_rule])[self.settings.k_rule]
 
     def number_of_classes(self, estimate: Callable[[Tensor], int] | None = None) -> int:
@@ -170,7 +170,7 @@ class Run(Generic[S]):
             system.on_first(self._first_stage.keep)
         done = self.folder.resume(self._state)
         if done:
-            say(f"going on after epoch {done}")
+            say(f"resuming after epoch {done}")
         return done
 
     # An epoch

@@ -1,4 +1,4 @@
-"""A run's folder on disk, and the rules for going on in it."""
+"""A run's folder on disk, and the rules for resuming in it."""
 
 import glob
 import itertools
@@ -75,7 +75,7 @@ def _first_free(default: Path) -> tuple[Path, FileLock | None]:
 class Folder(Generic[S]):
     """Holds the folder for one command. Nothing in it is changed unless its settings, data and weights are this command's.
 
-    settings: those that the run began with. source: that of its images.
+    settings: those that the run began with. source: the `Benchmark` or the photos.
     """
 
     def __init__(self, settings: S, images: Benchmark) -> None:
@@ -126,7 +126,7 @@ class Folder(Generic[S]):
             raise UserError(f"{self.path} holds a run {difference}: give another --out")
 
     def _described(self) -> dict[str, Any]:
-        """config.json, but for the models. A stored run keeps its flags, except those that say where its files are."""
+        """config.json, without the models' fingerprints. A stored run keeps its flags, except for its files' paths."""
         settings, stored = self.settings, self.stored
         contents = stored.get("contents", {}) | self._identity.contents
         contents.pop("data", None)
@@ -156,7 +156,7 @@ class Folder(Generic[S]):
         elif self.finished:
             warn(f"{self.path} was trained with other code: to train with this code, give another --out or a --name")
         elif (self.path / CHECKPOINT).exists():
-            warn(f"the code has changed since {self.path} was begun: going on, and recording both versions")
+            warn(f"the code has changed since {self.path} was begun: resuming, and recording both versions")
             self.config["code"] = f"{before}+{now}"
 
     def check_finished(self) -> None:
@@ -180,7 +180,7 @@ class Folder(Generic[S]):
         self.config["weights"] = dict(features.weights)
         self.config["precision"] = features.precision
         if self.config != self.stored and system.rank() == 0:
-            self.before_the_cache(lambda: files.write_json(self.path / "config.json", self.config))
+            self.with_room(lambda: files.write_json(self.path / "config.json", self.config))
 
     def read_checkpoint(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Its tensors and facts, which are empty if there is none."""
@@ -213,10 +213,10 @@ class Folder(Generic[S]):
             files.write(self.path / "log.jsonl", "".join(json.dumps(record) + "\n" for record in self.log).encode())
 
         if system.rank() == 0:
-            self.before_the_cache(write)
+            self.with_room(write)
 
-    def before_the_cache(self, write: Callable[[], None]) -> None:
-        """If the disk or the quota has no room for what this writes, the cache gives its own up."""
+    def with_room(self, write: Callable[[], None]) -> None:
+        """If the disk or the quota has no room for what this writes, the cache is emptied to make some."""
         try:
             write()
         except OSError as error:

@@ -59,7 +59,7 @@ class FirstStage:
         return {key: self.result[key] for key in _DESCRIBING if key in self.result}
 
     def keep(self) -> None:
-        """So that the run can go on without the first stage's folder."""
+        """Copy the layers, so that the run can resume without the first stage's folder."""
         if not self._copy.exists():
             save(self._copy, self.tensors, self._facts)
 
@@ -110,7 +110,7 @@ class FirstStage:
                 taken.append(name)
         say(f"from {self.folder}: {', '.join(taken)}")
         if others := [name for name in [*layers, *parameters] if name not in taken]:
-            say(f"starting afresh, since that run has none that fit: {', '.join(others)}")
+            say(f"newly initialised, since that run has none that fit: {', '.join(others)}")
 
     def _places(self, guesses: Tensor, labels: Tensor, k_before: int, k: int) -> dict[int, int]:
         """The class of this run that continues each of that run's. guesses (N,): that run's classes for this run's pool.

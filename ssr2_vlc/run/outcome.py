@@ -1,4 +1,4 @@
-"""What a method hands over at its end. endings.py makes the usual ones."""
+"""A method's result. endings.py makes the usual ones."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple

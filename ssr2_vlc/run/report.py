@@ -190,7 +190,7 @@ def _for_script(split: Split, answers: Answers, halves: Tensor, cards: list[dict
         "confidence": (100 * answers.confidence).round().int().tolist(),
         "labelled": (split.labels >= 0).nonzero()[0].tolist(),
         "outliers": answers.outliers.nonzero()[:, 0].tolist(),
-        "standIn": answers.stand_ins.tolist(),
+        "representative": answers.representatives.tolist(),
         "half": halves.int().tolist(),
         "classes": [{key: card[key] for key in keys} for card in cards],
         "noLabel": NO_LABEL,
@@ -214,17 +214,17 @@ def render(
 ) -> str:
     """`answers` has the labelled images in their classes. z: unit embeddings (N, d)."""
     clusters, confidence = answers.clusters, answers.confidence
-    labels, stands = torch.from_numpy(split.labels), answers.stand_ins == torch.arange(len(z))
+    labels, is_representative = torch.from_numpy(split.labels), answers.representatives == torch.arange(len(z))
     in_classes = clusters.masked_fill(answers.outliers, -1)
-    cards = _cards(in_classes, in_classes.masked_fill((labels >= 0) | ~stands, -1), confidence, z, labels, result)
-    halves, close, mixed = _hints(z, in_classes.masked_fill(~stands, -1), result["k"])
+    cards = _cards(in_classes, in_classes.masked_fill((labels >= 0) | ~is_representative, -1), confidence, z, labels, result)
+    halves, close, mixed = _hints(z, in_classes.masked_fill(~is_representative, -1), result["k"])
     for card in cards:
         card |= {"words": words[card["id"]], "close": close[card["id"]], "mixed": mixed[card["id"]]}
 
-    outliers = (answers.outliers & stands).nonzero()[:, 0].tolist()
+    outliers = (answers.outliers & is_representative).nonzero()[:, 0].tolist()
     shown = [row for card in cards for row in card["typical"] + card["doubtful"]] + outliers[:24] + list(review.label_next)
     shown = list(dict.fromkeys(shown))
-    frames = torch.bincount(answers.stand_ins, minlength=len(z)).tolist()
+    frames = torch.bincount(answers.representatives, minlength=len(z)).tolist()
     images = {}
     for row, src in zip(shown, in_threads(thumbnail, [split.sources[row] for row in shown], "thumbnails"), strict=True):
         images[row] = {"src": src, "path": split.paths[row], "confidence": float(confidence[row]), "frames": frames[row]}
@@ -232,12 +232,12 @@ def render(
     run = None
     if all(isinstance(source, str) and os.path.isabs(source) for source in split.sources):  # a correction names a file
         run = _for_script(split, answers, halves, cards, review)
-        run["previews"] = _previews(split.sources, stands.nonzero()[:, 0].tolist(), set(shown))
+        run["previews"] = _previews(split.sources, is_representative.nonzero()[:, 0].tolist(), set(shown))
         identity = split.paths, split.old_classes, run["cluster"], run["labelled"], run["marked"]
         run["id"] = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
-    loose = ((labels < 0) if (labels < 0).any() else stands).nonzero()[:, 0]
-    mapped = loose[sample(len(loose), POINTS)]
+    unlabelled = ((labels < 0) if (labels < 0).any() else is_representative).nonzero()[:, 0]
+    mapped = unlabelled[sample(len(unlabelled), POINTS)]
     points = zip(flatten(z[mapped].numpy()).tolist(), clusters[mapped].tolist(), mapped.tolist(), strict=True)
     script = "\n".join((FOLDER / name).read_text("utf-8") for name in ("corrections.js", "page.js", "input.js"))
     return TEMPLATES.get_template("page.html").render(

@@ -80,12 +80,12 @@ def save_for_curves(
     folder: Path, epoch: int, z: dict[str, Tensor], clusters: Tensor, labels: Tensor, device: torch.device
 ) -> None:
     """Write down some unlabelled images' clusters, neighbours among all, and embeddings, to be scored outside the method."""
-    loose = (labels < 0).nonzero()[:, 0]
-    some = sample(len(loose), FOLLOWED)
-    measured = loose[sample(len(loose), MEASURED)]
-    kept = {"rows": loose[some], "clusters": clusters[loose[some]], "measured": measured}
+    unlabelled = (labels < 0).nonzero()[:, 0]
+    some = sample(len(unlabelled), FOLLOWED)
+    measured = unlabelled[sample(len(unlabelled), MEASURED)]
+    kept = {"rows": unlabelled[some], "clusters": clusters[unlabelled[some]], "measured": measured}
     for modality, x in z.items():
-        kept[modality] = loose[neighbours(x[loose].to(device), 10, some)].int()
+        kept[modality] = unlabelled[neighbours(x[unlabelled].to(device), 10, some)].int()
         kept[f"embeddings.{modality}"] = x[measured].half()
     save(folder / "curves" / f"{epoch:05d}.safetensors", kept, {})
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ssr2_vlc import files, system
 from ssr2_vlc.data import Split
-from ssr2_vlc.discovery.asking import label_next
 from ssr2_vlc.discovery.fitting import Answers
+from ssr2_vlc.discovery.suggestions import label_next
 from ssr2_vlc.inputs.images import content_hash
 from ssr2_vlc.inputs.run_data import RunData
 from ssr2_vlc.run import init_from, report, scoring
@@ -30,10 +30,10 @@ SUGGESTED = 20  # photos to label next
 def prediction_rows(paths: Sequence[str], answers: Answers, result: dict[str, Any], further: bool) -> list[dict[str, Any]]:
     """Each image's answer, under the names and numbers of a results.json. `further` adds the FURTHER_COLUMNS."""
     names, numbers, rows = cluster_names(result), result["numbers"], []
-    for path, cluster, second, confidence, outlier, stand_in in zip(paths, *(x.tolist() for x in answers), strict=True):
+    for path, cluster, second, confidence, outlier, representative in zip(paths, *(x.tolist() for x in answers), strict=True):
         row = dict(zip(COLUMNS, [path, numbers[cluster], names[cluster], cluster < result["n_old"], confidence], strict=True))
         if further:
-            duplicate_of = paths[stand_in] if paths[stand_in] != path else ""
+            duplicate_of = paths[representative] if paths[representative] != path else ""
             row |= zip(FURTHER_COLUMNS, [outlier, names[second] if second >= 0 else "", duplicate_of], strict=True)
         rows.append(row)
     return rows
@@ -68,7 +68,7 @@ def _arrays(data: RunData, outcome: Outcome, answers: Answers, numbers: list[int
         "clusters": np.array(numbers)[answers.clusters.numpy()],
         "labelled": data.splits.scored.labels >= 0,
         "outliers": answers.outliers.numpy(),
-        "stand_ins": answers.stand_ins.numpy(),
+        "stand_ins": answers.representatives.numpy(),
     }
 
 
@@ -101,7 +101,7 @@ def draft(folder: Folder[Any], outcome: Outcome) -> None:
 
 def finish(folder: Folder[Any], outcome: Outcome) -> None:
     """Score the outcome, and write the run's files. results.json is the last: a folder that has it is finished."""
-    system.on_first(lambda: folder.before_the_cache(lambda: _write(folder, outcome)))
+    system.on_first(lambda: folder.with_room(lambda: _write(folder, outcome)))
 
 
 def _write(folder: Folder[Any], outcome: Outcome) -> None:

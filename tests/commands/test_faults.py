@@ -19,7 +19,7 @@ def test_a_killed_run_goes_on_to_the_unbroken_run_s_end(script, small, train, tm
     (killed,) = at_once(DYING + command(f"train_{script}", train.flags(script, *flags, out=out, small=small)))
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     resumed = train(script, *flags, out=out, small=small)
-    assert "going on after epoch 2" in capsys.readouterr().err
+    assert "resuming after epoch 2" in capsys.readouterr().err
     unbroken = train(script, *flags, small=small)
     assert resumed.predictions == unbroken.predictions and resumed.same_weights(unbroken) and len(resumed.log) == 4
     assert not list(out.glob("*.tmp"))

@@ -108,7 +108,7 @@ rta.LEXICON_SHA256["tags.csv"] = hashlib.sha256(open({str(weights / "tags.csv")!
     for name in "1234":
         shutil.rmtree(tmp_path / name)
     (resumed,) = at_once(job("5", 0.05, 1), folder=tmp_path)
-    assert "going on after epoch 2" in resumed.stderr and len(list((tmp_path / "runs").iterdir())) == 4
+    assert "resuming after epoch 2" in resumed.stderr and len(list((tmp_path / "runs").iterdir())) == 4
 
     tables.main([str(tmp_path / "runs/*"), "--format", "latex", "--wide", "--columns", "all"])
     lines = capsys.readouterr().out.splitlines()
@@ -122,7 +122,7 @@ def test_a_run_goes_on_and_is_averaged_wherever_its_files_are(script, train, tmp
     stop_before_the_end(first, script, out=tmp_path / "seed0")
     shutil.rmtree(tmp_path / "a")
     resumed = second(script, out=tmp_path / "seed0")
-    assert "going on after epoch 2" in capsys.readouterr().err and str(tmp_path / "a") not in json.dumps(resumed.results)
+    assert "resuming after epoch 2" in capsys.readouterr().err and str(tmp_path / "a") not in json.dumps(resumed.results)
     third(script, out=tmp_path / "seed0")
     assert "is finished" in capsys.readouterr().err
     third(script, "--seed", 1, out=tmp_path / "seed1")

@@ -20,7 +20,7 @@ from PIL import Image
 import discover
 from ssr2_vlc.data import Split
 from ssr2_vlc.discovery.fitting import Answers
-from ssr2_vlc.discovery.strays import Surroundings
+from ssr2_vlc.discovery.outliers import Neighbourhood
 from ssr2_vlc.inputs.images import content_hash
 from ssr2_vlc.photos.collection import NAMES
 from ssr2_vlc.run import report
@@ -37,7 +37,7 @@ SAVE = """async () => {
   return [name, await blob.text()];
 }"""
 CLASSES = """[...document.querySelectorAll("article:not(#suggested):not([hidden])")].map((card) => [
-  { junk: "(junk)", strays: "(outliers)" }[card.id] ?? card.querySelector("h3").textContent,
+  { junk: "(junk)", outliers: "(outliers)" }[card.id] ?? card.querySelector("h3").textContent,
   [...card.querySelectorAll("figure")].map((figure) => figure.title),
 ])"""
 ACTIONS = ["move", "new", "junk", "confirm", "off", "accept", "rename", "merge", "undo", "redo", "reload", "tab", "meanwhile"]
@@ -157,11 +157,11 @@ class Page:
 
 
 @pytest.fixture(scope="module", autouse=True)
-def few_strays():
+def few_outliers():
     """These classes are so narrow that chance would make outliers and bursts of a few of their photos."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ssr2_vlc.discovery.strays.BURST_WIDTHS", ())
-        patch.setattr(Surroundings, "_are_astray", lambda self, unit, loneliness: loneliness > 5 * self.limits[0])
+        patch.setattr("ssr2_vlc.discovery.outliers.BURST_WIDTHS", ())
+        patch.setattr(Neighbourhood, "_are_outliers", lambda self, unit, loneliness: loneliness > 5 * self.limits[0])
         yield
 
 
@@ -440,7 +440,7 @@ def test_both_labels_of_a_conflict_are_saved_until_it_is_corrected(train, tabs, 
 
 def test_outliers_and_junk_stay_in_sight_and_the_headings_and_the_map_follow(first, tabs):
     page = Page(tabs, first)
-    assert page.card("night.png").get_attribute("id") == "strays" and page.page.inner_text("h1") == "4 new and 2 known classes"
+    assert page.card("night.png").get_attribute("id") == "outliers" and page.page.inner_text("h1") == "4 new and 2 known classes"
     nearest = page.photo("night.png").locator("figcaption").text_content().removesuffix("?")
     page.on("night.png", "c")
     assert page.said() == {"night.png": nearest} and page.name_of("night.png") == nearest

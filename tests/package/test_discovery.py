@@ -19,7 +19,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from discover import Discovery
 from ssr2_vlc import eval as metrics
 from ssr2_vlc.discovery import fitting, merging, mixture, space
-from ssr2_vlc.discovery.asking import label_next
+from ssr2_vlc.discovery.suggestions import label_next
 
 
 def accuracy(found, truth, y):

@@ -134,4 +134,4 @@ def test_other_subjects_on_one_scene_are_no_burst_though_the_encoder_cannot_tell
 
     fit = fitting.fit(x, F.pad(y[:-1], (6, 0), value=-1), None, hints=fitting.Hints(are_alike=comparing(sources)))
     for answers in (fit.answers, fit.model.sort(x, comparing(sources))):
-        assert len(answers.stand_ins[:3].unique()) == 1 and answers.stand_ins[3:6].tolist() == [3, 4, 5]
+        assert len(answers.representatives[:3].unique()) == 1 and answers.representatives[3:6].tolist() == [3, 4, 5]

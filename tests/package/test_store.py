@@ -82,4 +82,4 @@ def test_under_a_quota_the_cache_gives_way_to_the_run(share_of_the_cache, cold, 
     monkeypatch.setattr(files, "write", lambda file, content: (check(len(content)), write(file, content)))
     limited = cold("ssr2", *flags, "--cache-dir", home / "cache", out=home / "run")
     assert limited.same_weights(whole) and limited.predictions == whole.predictions
-    assert "going on without it" in capsys.readouterr().err and not list(Path(home).glob("cache/tokens/*/*"))
+    assert "continuing without it" in capsys.readouterr().err and not list(Path(home).glob("cache/tokens/*/*"))

@@ -273,7 +273,7 @@ def test_a_released_run_is_found_finished_and_gives_what_it_gave(commit, case, r
 def test_a_run_that_a_release_began_goes_on_to_the_same_end(commit, case, releases, released_rounding, capsys):
     stored = releases(commit)
     ours, theirs = stored.train_again(case, stored.folder / f"{case}-begun"), Finished(stored.folder / case)
-    assert "going on after epoch 1" in capsys.readouterr().err
+    assert "resuming after epoch 1" in capsys.readouterr().err
     assert_same_end(ours, theirs)
     stored.train_again(case, ours.folder, *["--gelu", "quick"] * (SETUPS[commit] == FORMAT_1_SETUP))
     assert "is finished" in capsys.readouterr().err
@@ -294,7 +294,7 @@ def test_a_run_that_began_with_another_clustering_goes_on_with_today_s(commit, c
     stored = releases(commit)
     ours, theirs = stored.train_again(case, stored.folder / f"{case}-begun"), Finished(stored.folder / case)
     told = capsys.readouterr().err
-    assert "going on after epoch 1" in told and ("--clustering kmeans, which is gone" in told) == used_kmeans
+    assert "resuming after epoch 1" in told and ("--clustering kmeans, which is gone" in told) == used_kmeans
     assert ours.log[:-1] == theirs.log[:-1] and ours.results["k"] == theirs.results["k"]
     assert "outlier" in ours.predictions[0]
     named_rightly = [sum(f"/{row['name']}/" in row["path"] for row in run.predictions) for run in (ours, theirs)]
@@ -311,7 +311,7 @@ def test_a_baseline_that_began_with_the_adaptive_recipe_resumes_without_it_and_i
     assert "--recipe 'adaptive'" in refusal(stored.train_again, case, theirs.folder, "--recipe", "paper")
     ours = stored.train_again(case, stored.folder / f"{case}-begun")
     told = capsys.readouterr().err
-    assert "going on after epoch 1" in told and "baselines no longer have" in told
+    assert "resuming after epoch 1" in told and "baselines no longer have" in told
     assert ours.log[:-1] == theirs.log[:-1] and ours.results["all"] >= theirs.results["all"] - 3
 
 

@@ -19,7 +19,7 @@ const guessFor = (row) => (outliers.has(row) ? OUTLIER : run.cluster[row]);
 
 // A burst is one photo: only the row that stands for it is ever moved.
 const frames = new Int32Array(COUNT);
-run.standIn.forEach((row) => frames[row]++);
+run.representative.forEach((row) => frames[row]++);
 
 // The state
 
@@ -34,7 +34,7 @@ function initialState() {
     merges: [],
   };
   run.marked.forEach((row) => (state.place[row] = JUNK));
-  cameLabelled.forEach((row) => (state.labelled[run.standIn[row]] = 1));
+  cameLabelled.forEach((row) => (state.labelled[run.representative[row]] = 1));
   return state;
 }
 
@@ -230,18 +230,18 @@ function labelNow(label) {
 
 // Pairs of path and label. Two reserved names are no labels: they say what the next run could not know of a photo that has none.
 function labels() {
-  const kept = run.kept.filter(([, , row]) => row === null || !state.corrected[run.standIn[row]]);
+  const kept = run.kept.filter(([, , row]) => row === null || !state.corrected[run.representative[row]]);
   const pairs = kept.map(([path, label]) => [path, labelNow(label)]);
   const inConflict = new Set(kept.map(([, , row]) => row));
   const elsewhere = new Set(run.elsewhere);
   for (let row = 0; row < COUNT; row++) {
-    const standIn = run.standIn[row];
+    const representative = run.representative[row];
     // A burst's other frames were never shown, so they get no class. The next run puts them with the one that was.
     // Junk is no class that they could follow it into, so they are marked too.
-    const isSpokenOf = cameLabelled.has(row) || (state.corrected[standIn] && (row === standIn || state.place[standIn] === JUNK));
+    const isSpokenOf = cameLabelled.has(row) || (state.corrected[representative] && (row === representative || state.place[representative] === JUNK));
     const hasLostItsGuess = state.place[row] === OUTLIER && !outliers.has(row) && !cameLabelled.has(row);
-    if (isSpokenOf && state.labelled[standIn]) {
-      pairs.push([pathOf(row), nameOf(state.place[standIn])]);
+    if (isSpokenOf && state.labelled[representative]) {
+      pairs.push([pathOf(row), nameOf(state.place[representative])]);
     } else if (hasLostItsGuess) {
       pairs.push([pathOf(row), run.reserved.outlier]);
     } else if (elsewhere.has(row) && !inConflict.has(row)) {

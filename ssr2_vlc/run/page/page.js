@@ -123,7 +123,7 @@ function drawCard(card, place, rows) {
 }
 
 function cardOf(place) {
-  if (place < 0) return byId(place === JUNK ? "junk" : "strays");
+  if (place < 0) return byId(place === JUNK ? "junk" : "outliers");
   if (!byId(`c${place}`)) {
     const parts = [make("h3"), make("p"), make("div", { className: "strips" })];
     byId("new-classes").prepend(make("article", { id: `c${place}`, className: "new" }, ...parts));
@@ -142,7 +142,7 @@ function drawHeadings(groups) {
 
 function drawMap() {
   for (const point of document.querySelectorAll(".map a")) {
-    const place = state.place[run.standIn[rowOf(point)]];
+    const place = state.place[run.representative[rowOf(point)]];
     const card = cardOf(place);
     const colour = place < 0 ? "#888" : card.style.borderLeftColor || "currentColor";
     point.setAttribute("href", `#${card.id}`);

@@ -1,6 +1,7 @@
-"""Rows that must not make a class of their own: near-duplicates, outliers, and strangers that come after the fit.
+"""Rows that must not make a class of their own: near-duplicates, outliers, and rows of classes that the fit never saw.
 
-Distances are 1 - cosine. Labels are (N,), -1 where unlabelled.
+Distances are 1 - cosine, and a row's isolation is its mean distance to its nearest neighbours. A burst is a group of
+near-duplicates. Labels are (N,), -1 where unlabelled.
 """
 
 from collections.abc import Callable
@@ -15,10 +16,10 @@ from ssr2_vlc.discovery.space import NARROW, components, labelled_rows, nearest
 from ssr2_vlc.discovery.widths import guessed_width
 
 BURST_WIDTHS = (0.02, 0.05, 0.1, 0.17, 0.25)  # as shares of the distance between two images of one class
-COMPANY = 3  # the neighbours whose mean distance tells how alone a row is
-CROWD = 4  # so many rows that lie together are a class
+KNN = 3  # neighbours in a row's isolation
+SMALLEST_CLASS = 4  # so many rows that lie together are a class
 TOGETHER = 0.6  # their distance to each other, at most, as a share of that to the labels
-CLOSER = 0.06  # the least `_closer` of a stranger
+CLOSER = 0.06  # the least `_closer` of a row of an unseen class
 AreAlike = Callable[[Tensor, Tensor], Tensor]  # whether the pictures of these pairs of rows (P,) are nearly the same
 
 
@@ -35,7 +36,7 @@ def class_width(z: Tensor, labels: Tensor, has_pictures: bool = False) -> float:
     if len(within) >= 3:
         return float(within.median())
     distinct = z[sample(len(z), 3000)].unique(dim=0)
-    width = 2 * float(1 - nearest(distinct, distinct, COMPANY, skip_self=len(distinct) > 1)[0][:, -1].median())
+    width = 2 * float(1 - nearest(distinct, distinct, KNN, skip_self=len(distinct) > 1)[0][:, -1].median())
     return width if has_pictures else min(width, guessed_width(distinct, width))
 
 
@@ -73,7 +74,7 @@ def bursts(z: Tensor, width: float, are_alike: AreAlike | None = None) -> Tensor
     return groups
 
 
-def stand_ins(groups: Tensor, labels: Tensor, rank: Tensor) -> Tensor:
+def representatives_of(groups: Tensor, labels: Tensor, rank: Tensor) -> Tensor:
     """For each row (N,), the row that stands for its group: a labelled one if there is any, and then by `rank`, from 0 to 2.
 
     A labelled row never follows a row with another label.
@@ -83,36 +84,36 @@ def stand_ins(groups: Tensor, labels: Tensor, rank: Tensor) -> Tensor:
     return torch.where(labels >= 0, own_label, chosen)
 
 
-def _crowds(neighbours: Tensor, candidates: Tensor, loneliness: Tensor) -> Tensor:
-    """For each row (n,) of a crowd, the greatest loneliness in that crowd; 0 for the others.
+def _thresholds(neighbours: Tensor, candidates: Tensor, isolation: Tensor) -> Tensor:
+    """Each row's outlier threshold (n,): the greatest isolation in its group, or 0 if that is too small for a class.
 
-    A crowd is a group of the candidates (n,), linked by being among each other's `neighbours` (n, m).
+    A group is made of the candidates (n,) that are among each other's `neighbours` (n, m).
     """
     is_mutual = (neighbours[neighbours] == torch.arange(len(neighbours))[:, None, None]).any(2)
     groups = _components(is_mutual & candidates[:, None] & candidates[neighbours], neighbours)
-    is_crowd = torch.bincount(groups) >= CROWD
-    greatest = torch.zeros(len(is_crowd)).scatter_reduce(0, groups, loneliness, "amax")
-    return (greatest * is_crowd)[groups]
+    is_class = torch.bincount(groups) >= SMALLEST_CLASS
+    greatest = torch.zeros(len(is_class)).scatter_reduce(0, groups, isolation, "amax")
+    return (greatest * is_class)[groups]
 
 
-class Surroundings(NamedTuple):
+class Neighbourhood(NamedTuple):
     """The unit rows that others are measured against, and what is usual among them."""
 
     rows: Tensor  # (n, d)
     labelled: Tensor  # (n,) bool
     limits: Tensor  # (3,): alone, somewhat alone, and far from every labelled row
-    allowed: Tensor  # (n,): the loneliness that is no fault next to each row, which is 0 outside crowds
+    thresholds: Tensor  # (n,): each row's outlier threshold, from `_thresholds`
 
     @classmethod
-    def fit(cls, unit: Tensor, labels: Tensor) -> tuple["Surroundings", Tensor]:
+    def fit(cls, unit: Tensor, labels: Tensor) -> tuple["Neighbourhood", Tensor]:
         """Also returns which of the rows (n,) are outliers."""
         known = labels >= 0
-        if len(unit) < 4 * COMPANY:
+        if len(unit) < 4 * KNN:
             return cls(unit, known, torch.full((3,), torch.inf), torch.zeros(len(unit))), torch.zeros_like(known)
-        cosines, neighbours = nearest(unit, unit, 2 * COMPANY, skip_self=True)
-        loneliness = 1 - cosines[:, :COMPANY].mean(1)
-        median = loneliness.median()
-        spread = loneliness.quantile(0.75) - loneliness.quantile(0.25)
+        cosines, neighbours = nearest(unit, unit, 2 * KNN, skip_self=True)
+        isolation = 1 - cosines[:, :KNN].mean(1)
+        median = isolation.median()
+        spread = isolation.quantile(0.75) - isolation.quantile(0.25)
 
         # A labelled row's distance to the other classes shows how far from all labels a new class may lie.
         far = torch.tensor(2.0)
@@ -122,42 +123,42 @@ class Surroundings(NamedTuple):
             far = to_others.quantile(0.5) + 1.7 * (to_others.quantile(0.9) - to_others.quantile(0.5))
 
         limits = torch.stack([median + (2.5 * spread).maximum(0.5 * median), median + 0.3 * spread, far])
-        surroundings = cls(unit, known, limits, torch.zeros(len(unit)))
-        to_labels = surroundings._to_labels(unit)
-        is_astray = surroundings._are_astray(to_labels, loneliness) & ~known
+        neighbourhood = cls(unit, known, limits, torch.zeros(len(unit)))
+        to_labels = neighbourhood._to_labels(unit)
+        is_outlier = neighbourhood._are_outliers(to_labels, isolation) & ~known
 
         # A whole class can be far from the labels and more varied than the others.
-        allowed = _crowds(neighbours, loneliness < TOGETHER * to_labels, loneliness)
-        return surroundings._replace(allowed=allowed), is_astray & (loneliness > allowed)
+        thresholds = _thresholds(neighbours, isolation < TOGETHER * to_labels, isolation)
+        return neighbourhood._replace(thresholds=thresholds), is_outlier & (isolation > thresholds)
 
     def _to_labels(self, unit: Tensor) -> Tensor:
         if not self.labelled.any():
             return torch.ones(len(unit))
         return 1 - nearest(unit, self.rows[self.labelled], 1)[0][:, 0]
 
-    def _are_astray(self, to_labels: Tensor, loneliness: Tensor) -> Tensor:
-        alone, somewhat_alone, far = self.limits
-        return (loneliness > alone) | ((to_labels > far) & (loneliness > somewhat_alone))
+    def _are_outliers(self, to_labels: Tensor, isolation: Tensor) -> Tensor:
+        isolated, somewhat_isolated, far = self.limits
+        return (isolation > isolated) | ((to_labels > far) & (isolation > somewhat_isolated))
 
-    def of(self, rows: Tensor) -> "Surroundings":
-        return Surroundings(self.rows[rows], self.labelled[rows], self.limits, self.allowed[rows])
+    def of(self, rows: Tensor) -> "Neighbourhood":
+        return Neighbourhood(self.rows[rows], self.labelled[rows], self.limits, self.thresholds[rows])
 
     def outliers(self, unit: Tensor) -> Tensor:
-        """Which other rows (m,) have no company here, or little company and nothing like them among the labelled rows."""
-        cosines, neighbours = nearest(unit, self.rows, COMPANY)
-        loneliness = 1 - cosines.mean(1)
-        return self._are_astray(self._to_labels(unit), loneliness) & (loneliness > self.allowed[neighbours[:, 0]])
+        """Which other rows (m,) are isolated from these, or somewhat isolated and far from every labelled row."""
+        cosines, neighbours = nearest(unit, self.rows, KNN)
+        isolation = 1 - cosines.mean(1)
+        return self._are_outliers(self._to_labels(unit), isolation) & (isolation > self.thresholds[neighbours[:, 0]])
 
 
-def _closer(z: Tensor, company: Tensor, others: Tensor) -> Tensor:
-    """log(distance to the nearest `others` / distance to the nearest of z[company]) (m,), averaged with that of those nearest."""
-    cosines, found = nearest(z, z[company], COMPANY + 1)
-    is_itself = company[found] == torch.arange(len(z))[:, None]
-    cosines, places = cosines.masked_fill(is_itself, -2).topk(COMPANY)
+def _closer(z: Tensor, peers: Tensor, others: Tensor) -> Tensor:
+    """log(distance to the nearest `others` / distance to the nearest of z[peers]) (m,), averaged with that of those nearest."""
+    cosines, found = nearest(z, z[peers], KNN + 1)
+    is_itself = peers[found] == torch.arange(len(z))[:, None]
+    cosines, places = cosines.masked_fill(is_itself, -2).topk(KNN)
     to_each_other = (1 - cosines.mean(1)).clamp(min=1e-6)
-    to_others = (1 - nearest(z, others, COMPANY)[0].mean(1)).clamp(min=1e-6)
+    to_others = (1 - nearest(z, others, KNN)[0].mean(1)).clamp(min=1e-6)
     closer = (to_others / to_each_other).log()
-    return (closer + closer[company[found.gather(1, places)]].mean(1)) / 2
+    return (closer + closer[peers[found.gather(1, places)]].mean(1)) / 2
 
 
 def _some_of_each(clusters: Tensor, counts: Tensor) -> Tensor:
@@ -166,21 +167,21 @@ def _some_of_each(clusters: Tensor, counts: Tensor) -> Tensor:
     return torch.cat([rows[clusters[rows] == c][:count] for c, count in enumerate(counts.tolist())])
 
 
-def strangers(z: Tensor, clusters: Tensor, is_distinct: Tensor, fitted: Tensor, members: Tensor) -> Tensor:
-    """Which further rows (m,) keep to themselves, as those of a class that the fit never saw do.
+def of_unseen_classes(z: Tensor, clusters: Tensor, is_distinct: Tensor, fitted: Tensor, members: Tensor) -> Tensor:
+    """Which further rows (m,) are nearer to each other than to the fitted rows, as those of an unseen class are.
 
     z, fitted: unit rows. clusters, members: their clusters. Many rows of a fitted class lie close by their number alone. So no
     more of them count than were fitted, and the fitted rows, split in the same proportions, show how close chance brings them.
     """
     sizes = torch.bincount(members, minlength=int(clusters.max()) + 1)
-    company = _some_of_each(clusters.masked_fill(~is_distinct, -1), sizes)
-    if len(company) <= COMPANY:
+    peers = _some_of_each(clusters.masked_fill(~is_distinct, -1), sizes)
+    if len(peers) <= KNN:
         return torch.zeros_like(is_distinct)
 
-    further = torch.bincount(clusters[company], minlength=len(sizes))
-    posing = _some_of_each(members, sizes * further // (sizes + further).clamp(min=1))
+    further = torch.bincount(clusters[peers], minlength=len(sizes))
+    as_if_further = _some_of_each(members, sizes * further // (sizes + further).clamp(min=1))
     limit = CLOSER
-    if len(posing) > COMPANY:
-        rest = fitted[~torch.isin(torch.arange(len(fitted)), posing)]
-        limit = max(limit, float(_closer(fitted[posing], torch.arange(len(posing)), rest).quantile(0.92)))
-    return _closer(z, company, fitted) > limit
+    if len(as_if_further) > KNN:
+        rest = fitted[~torch.isin(torch.arange(len(fitted)), as_if_further)]
+        limit = max(limit, float(_closer(fitted[as_if_further], torch.arange(len(as_if_further)), rest).quantile(0.92)))
+    return _closer(z, peers, fitted) > limit
