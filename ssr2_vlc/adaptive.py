@@ -174,23 +174,23 @@ def soft_kmeans(z: Tensor, labels: Tensor, clusters: Tensor, k: int, balance: bo
     return torch.where(labels >= 0, labels, nearest_centre)
 
 
-def _cluster(run: Run[Any], z: Sets[Modal], fusion: Fusion, numbered_as: Tensor | None) -> tuple[Fit, Answers]:
-    """discover.py's clustering of the pool's modalities side by side, and its answers for the scored images.
-
-    numbered_as: the pool's clusters (N,) whose numbers the new classes take, if there are any.
-    """
-    fit = _fit(run, fusion(z.pool), run.number_of_classes())
-    if numbered_as is not None:
-        fit = fit.numbered_as(numbered_as, run.pool.labels)
-    return fit, _of_the_scored(run, fit, fusion(z.scored))
+def _affinity_to_inherited(classifier: Any, inherited: list[int], z: Tensor, clusters: Tensor) -> Tensor:
+    """The logits (K, K) of the clusters' means, for the classes from --init-from. Counting votes would favour large clusters."""
+    k = len(classifier.gain)
+    logits = torch.cat(list(classifier.in_blocks(F.normalize(class_means(z, clusters, k)[0], dim=1)))).cpu()
+    return logits * torch.isin(torch.arange(k), torch.tensor(inherited))
 
 
 def start_from_clusters(run: Run[Any], model: Any, views: Views, fusion_of: Callable[[Modal], Fusion] = Fusion.of) -> Fit:
-    """Cluster the model's embeddings, and turn its `classifiers` to the clusters. Their score is the run's `start`."""
-    outputs = views.through(model, lambda output: (embeddings(output), output[1]["image"].argmax(1)))
-    z = outputs.map(lambda output: output[0])
-    fit, answers = _cluster(run, z, fusion_of(z.pool), outputs.pool[1] if run.inherited else None)
-    run.untrained["start"] = answers.clusters
+    """Cluster the model's embeddings side by side, and turn its `classifiers` to the clusters, whose score is the `start`."""
+    z = views.through(model, embeddings)
+    fusion = fusion_of(z.pool)
+    fit = _fit(run, fusion(z.pool), run.number_of_classes())
+    if run.inherited:
+        classifier, inherited = model.classifiers["image"], run.inherited["image"]
+        affinity = _affinity_to_inherited(classifier, inherited, z.pool["image"], fit.answers.clusters)
+        fit = fit.matched(affinity, run.pool.labels)
+    run.untrained["start"] = _of_the_scored(run, fit, fusion(z.scored)).clusters
     for modality, classifier in model.classifiers.items():
         classifier.start_at(z.pool[modality], fit.answers.clusters, kept=run.inherited.get(modality, ()))
     return fit
@@ -254,10 +254,13 @@ class Teacher:
         """By a last clustering, in place of the vote. Its classes are numbered like the classifiers'."""
         voted = endings.by_classifier(self.run, self.views, self.model, self.predict)
         fusion = self._fusion(voted.embeddings.pool)
-        fit, answers = _cluster(self.run, voted.embeddings, fusion, numbered_as=self.model.teacher.cpu())
+        k = self.run.number_of_classes()
+        fit = _fit(self.run, fusion(voted.embeddings.pool), k)
+        overlaps = torch.bincount(fit.answers.clusters * k + self.model.teacher.cpu(), minlength=k * k).view(k, k)
+        fit = fit.matched(overlaps, self.run.pool.labels)
         tensors = fit.model.tensors() | prefixed("means", fusion.means)
         return voted._replace(
-            answers=answers,
+            answers=_of_the_scored(self.run, fit, fusion(voted.embeddings.scored)),
             predictor=Predictor(self.model.tails, None, self.model.classifiers, self.trust, TEMPERATURE, tensors),
             is_discovered=True,
             summary={**voted.summary, **self.summary, **fit.summary()},

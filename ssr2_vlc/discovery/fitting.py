@@ -235,12 +235,11 @@ class Fit(NamedTuple):
         """With cluster c as numbers[c]."""
         return self._replace(model=self.model.renumbered(numbers), answers=_renumbered(self.answers, numbers))
 
-    def numbered_as(self, others: Tensor, labels: Tensor) -> "Fit":
-        """With its new classes under the numbers of the `others` clusters (N,) that match them best."""
+    def matched(self, affinity: Tensor, labels: Tensor) -> "Fit":
+        """With its new classes renumbered, one to one. affinity (k, k): how well cluster i suits the number j."""
         k = self.n_classes.k
         new = torch.tensor(sorted(set(range(k)) - set(labels.tolist())), dtype=torch.long)
-        overlaps = torch.bincount(self.answers.clusters * k + others, minlength=k * k).view(k, k)[new][:, new]
-        matched = linear_sum_assignment(overlaps.numpy(), maximize=True)[1]
+        matched = linear_sum_assignment(affinity[new][:, new].numpy(), maximize=True)[1]
         return self.renumbered(torch.arange(k).index_put_((new,), new[matched]))
 
 

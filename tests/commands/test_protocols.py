@@ -142,8 +142,11 @@ def test_an_old_class_without_a_label_is_discovered(script, flags, train, capsys
 
 @pytest.mark.parametrize("small", [False, True])
 def test_a_further_stage_keeps_the_earlier_one_s_classes(small, train, colours, tmp_path):
-    first = train("ssr2", data=write_split(tmp_path / "1.csv", rows_of(colours, range(4), range(2))), small=small)
-    stage = write_split(tmp_path / "2.csv", rows_of(colours, range(6), range(2)))
+    """The added classes are the larger ones, and must not take the earlier ones' numbers for that."""
+    earlier = rows_of(colours, range(4), range(2))
+    added = [(file, name, False, "train") for file, name, _, _ in rows_of(colours, [4, 5], (), ("train", "test"))]
+    first = train("ssr2", data=write_split(tmp_path / "1.csv", earlier), small=small)
+    stage = write_split(tmp_path / "2.csv", earlier + added)
     second = train("ssr2", "--init-from", first.folder, "--epochs", 0, data=stage, small=small)
     for name in ("image.weight", "image.gain", "text.weight"):
         before, after = (x.tensors[f"model.classifiers.{name}"] for x in (first, second))
