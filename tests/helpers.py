@@ -106,8 +106,11 @@ def save_clip(file, layers):
 
 
 def paint(file, colour, rng):
+    """A noisy colour. Noise has so many dimensions that a class's photos are all about equally far apart, under any random
+    encoder, and none is an outlier or a near-duplicate by chance.
+    """
     file.parent.mkdir(parents=True, exist_ok=True)
-    pixels = np.array(COLOURS[colour % 6]) + rng.normal(0, 4, 3) + rng.normal(0, 8, (40, 48, 3))
+    pixels = np.array(COLOURS[colour % 6]) + rng.normal(0, 20, (40, 48, 3))
     Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file)
     return file
 

@@ -17,10 +17,20 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def redrawn(model):
+    """With the same weights under every release of torch and transformers, whose own ways of drawing them change."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim > 1:
+                parameter.copy_(torch.randn_like(parameter) * parameter.std().round(decimals=2))
+    return roughen(model)
+
+
 def save_siglip(folder, pieces):
     text = LAYERS | {"vocab_size": len(pieces), "max_position_embeddings": 64, "bos_token_id": 2, "eos_token_id": 3}
     config = transformers.SiglipConfig(text_config=text, vision_config=LAYERS | {"image_size": 32, "patch_size": 8})
-    roughen(transformers.SiglipModel(config)).save_pretrained(folder)
+    redrawn(transformers.SiglipModel(config)).save_pretrained(folder)
     transformers.BertTokenizer(vocab={c: i for i, c in enumerate(pieces)}, do_lower_case=False).save_pretrained(folder)
     transformers.SiglipImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
 
@@ -47,7 +57,7 @@ def weights(tmp_path_factory):
         "resnet": transformers.ResNetForImageClassification(resnet),
     }
     for name, model in models.items():
-        roughen(model).save_pretrained(folder / name)
+        redrawn(model).save_pretrained(folder / name)
 
     (folder / "tags.csv").write_text("".join(f"a photo of a {noun}\n" for noun in NOUNS))
     (folder / "attributes.csv").write_text("".join(f'"{noun}, which has a smooth and shiny surface"\n' for noun in NOUNS))
