@@ -1,13 +1,17 @@
 PYTHON ?= python3
 SEEDS ?= 0
+PYTEST = .venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 IS_RECENT = import sys; sys.version_info >= (3, 11) or sys.exit("error: this needs Python 3.11 or later: give one, as in make PYTHON=python3.12")
 
-.PHONY: install test demo reproduce lint
+.PHONY: install test test-slow demo reproduce lint
 
 install: .venv/installed
 
 test: .venv/installed
-	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/installed
+	$(PYTEST) -m slow
 
 demo: .venv/installed
 	.venv/bin/python train_ssr2.py --preset small --dataset digits

@@ -9,6 +9,8 @@ import torch
 import transformers
 from helpers import LAYERS, Trainer, paint_classes, roughen, save_clip
 
+from ssr2_vlc.baselines import gcd, selex
+
 NOUNS = ["fox", "frog", "jay", "lemon", "orchid", "iceberg", "kettle", "violin", "harbour", "meadow", "candle", "ladder"]
 NOUNS += ["class4", "class5"]  # as two new classes are called
 FEW_PROCESSES = {"fission.autostart": False, "dom.ipc.processPrelaunch.enabled": False, "dom.ipc.keepProcessesAlive.file": 1}
@@ -35,6 +37,16 @@ def save_siglip(folder, pieces):
     transformers.SiglipImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
 
 
+@pytest.fixture(autouse=True)
+def narrow_heads(request):
+    """GCD's and SelEx's 65,536 outputs would take five sixths of a small run's time. The slow tests keep them."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("slow"):
+            for module in (gcd, selex):
+                patch.setattr(module, "WIDTH", 1024)
+        yield
+
+
 @pytest.fixture(scope="session")
 def weights(tmp_path_factory):
     folder = tmp_path_factory.mktemp("weights")
@@ -48,7 +60,7 @@ def weights(tmp_path_factory):
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase, *(f"##{c}" for c in string.ascii_lowercase)]
     transformers.BertTokenizer(vocab={c: i for i, c in enumerate(pieces)}).save_pretrained(folder / "bert")
     names = dict(enumerate(["red fox", "green frog", "blue jay", "lemon", "orchid", "iceberg"]))
-    resnet = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], id2label=names)
+    resnet = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[16, 32], depths=[1, 1], id2label=names)
     models = {
         "hub-clip": transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=24)),
         "dinov2": transformers.Dinov2Model(transformers.Dinov2Config(**LAYERS, image_size=56, patch_size=14)),

@@ -9,6 +9,7 @@ import zipfile
 import pytest
 from helpers import ROOT, Finished, copy_of_the_checkout, edit, read_csv, succeed
 
+pytestmark = pytest.mark.slow
 PIP = sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"
 
 

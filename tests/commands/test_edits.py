@@ -276,6 +276,7 @@ def released(file):
 
 
 @pytest.mark.parametrize("method", ["cms", "selex"])
+@pytest.mark.slow
 def test_a_copy_from_the_last_release_runs_as_today_s_file_does(method, train):
     old = Copy(train, text=released(f"ssr2_vlc/baselines/{method}.py"))("--curves")
     new = train("vlc", "--method", method, "--retriever", "", "--encoder-lr", 0.001, "--curves")

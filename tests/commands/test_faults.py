@@ -36,6 +36,7 @@ def test_a_killed_run_goes_on_to_the_unbroken_run_s_end(script, small, train, tm
         ("vlc", "--method selex --curves", "checkpoint.safetensors", 2),
     ],
 )
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_loses_nothing(script, flags, file, count, train, tmp_path, monkeypatch):
     monkeypatch.setattr("train_ssr2.WARM_UP", 1)
     monkeypatch.setattr("ssr2_vlc.run.experiment.SLOW_CHECKPOINT", 1000)
@@ -136,6 +137,7 @@ def test_the_cache_follows_content_and_weights_not_names(cold, tmp_path, capsys)
     assert "image trunk: caching 96 views" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_two_runs_fill_one_cache_at_once(cold, tmp_path):
     outs = [tmp_path / "a", tmp_path / "b"]
     flags = [cold.flags("ssr2", "--cache-dir", tmp_path / "both", out=out, small=True) for out in outs]
@@ -156,6 +158,7 @@ def test_an_unreadable_benchmark_image_is_an_error(train, tmp_path):
 
 
 @both_scripts
+@pytest.mark.slow
 def test_two_processes_give_one_process_s_loss_and_gradients(script, train, tmp_path):
     # After one step, SGD's momentum buffers are the gradients. The pool's 47 draws do not divide evenly.
     flags = ["--epochs", 1, "--batch-size", 47, "--momentum", 0.9, "--weight-decay", 0]

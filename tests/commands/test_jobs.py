@@ -74,6 +74,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.slow
 def test_from_fetching_to_a_paper_s_table(weights, colours, tmp_path, monkeypatch, capsys):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Hub, weights))
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -206,6 +206,7 @@ def test_a_csv_gives_the_folder_s_split(home, tmp_path):
 
 
 @pytest.mark.parametrize("browser", ["chromium"], indirect=True)  # playwright cannot turn an ordinary Firefox's scripts off
+@pytest.mark.slow
 def test_the_report_reads_without_its_script(sorted_home, browser):
     page = browser.new_context(java_script_enabled=False).new_page()
     page.goto((sorted_home.folder / "report.html").as_uri())

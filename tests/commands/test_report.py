@@ -25,6 +25,7 @@ from ssr2_vlc.inputs.images import content_hash
 from ssr2_vlc.photos.collection import NAMES
 from ssr2_vlc.run import report
 
+pytestmark = pytest.mark.slow
 SCRIPT, BOLD = "</script>", "<b>x"
 # Presses Save, and gives the file that the browser would download.
 SAVE = """async () => {
@@ -37,7 +38,7 @@ SAVE = """async () => {
   return [name, await blob.text()];
 }"""
 CLASSES = """[...document.querySelectorAll("article:not(#suggested):not([hidden])")].map((card) => [
-  { junk: "(junk)", outliers: "(outliers)" }[card.id] ?? card.querySelector("h3").textContent,
+  { junk: "(junk)", "outlier-card": "(outliers)" }[card.id] ?? card.querySelector("h3").textContent,
   [...card.querySelectorAll("figure")].map((figure) => figure.title),
 ])"""
 ACTIONS = ["move", "new", "junk", "confirm", "off", "accept", "rename", "merge", "undo", "redo", "reload", "tab", "meanwhile"]
@@ -161,7 +162,7 @@ def few_outliers():
     """These classes are so narrow that chance would make outliers and bursts of a few of their photos."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ssr2_vlc.discovery.outliers.BURST_WIDTHS", ())
-        patch.setattr(Neighbourhood, "_are_outliers", lambda self, unit, loneliness: loneliness > 5 * self.limits[0])
+        patch.setattr(Neighbourhood, "_are_outliers", lambda self, unit, isolation: isolation > 5 * self.limits[0])
         yield
 
 
@@ -440,7 +441,8 @@ def test_both_labels_of_a_conflict_are_saved_until_it_is_corrected(train, tabs, 
 
 def test_outliers_and_junk_stay_in_sight_and_the_headings_and_the_map_follow(first, tabs):
     page = Page(tabs, first)
-    assert page.card("night.png").get_attribute("id") == "outliers" and page.page.inner_text("h1") == "4 new and 2 known classes"
+    assert page.card("night.png").get_attribute("id") == "outlier-card"
+    assert page.page.inner_text("h1") == "4 new and 2 known classes"
     nearest = page.photo("night.png").locator("figcaption").text_content().removesuffix("?")
     page.on("night.png", "c")
     assert page.said() == {"night.png": nearest} and page.name_of("night.png") == nearest

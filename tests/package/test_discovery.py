@@ -327,12 +327,12 @@ def test_any_small_input_gives_a_consistent_answer(n, d, old, extra, seed, repea
     assert ((model.confidence_ >= 0) & (model.confidence_ <= 1)).all()
 
 
-def test_evening_two_rows_that_differ_along_one_axis():
+def test_flattening_two_rows_that_differ_along_one_axis():
     """Every other direction holds only rounding errors, whose products underflow in float32."""
     for seed in range(300):
         row = torch.randint(-8, 9, (56,), generator=torch.Generator().manual_seed(seed)) * 2.0**-26
         row[-1] = 0.149
-        matrix = space._evening(torch.stack([row, -row]))
+        matrix = space._flattening(torch.stack([row, -row]))
         directions = torch.nn.functional.normalize(matrix, dim=0)
         assert torch.allclose(directions.T @ directions, torch.eye(56), atol=1e-4)
 

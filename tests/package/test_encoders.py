@@ -293,7 +293,7 @@ def test_such_a_model_trains_a_projection_and_says_so(script, tails, train, weig
     finished = train(script, "--image-encoder", weights / "resnet", small=True)
     assert "wholly frozen under a trained projection" in capsys.readouterr().err
     trained = storage.section(finished.tensors, f"{tails}.image")
-    assert set(trained) == {"projection", "offset"} and not torch.equal(trained["projection"], torch.eye(16))
+    assert set(trained) == {"projection", "offset"} and not torch.equal(trained["projection"], torch.eye(32))
     assert finished.results["all"] >= 95
 
 
@@ -313,6 +313,7 @@ def test_other_backbones_train(script, name, zoo, train):
         *(("ViT-B/16", kind, 224) for kind in ("image", "text")),
     ],
 )
+@pytest.mark.slow
 def test_real_weights(name, kind, size, monkeypatch):
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name, **options: hub_tokenizer(name))
     for drawing in ("normal_", "uniform_", "kaiming_uniform_", "xavier_uniform_"):  # the checkpoint replaces the values anyway

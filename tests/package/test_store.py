@@ -65,6 +65,7 @@ def test_the_cache_can_be_deleted_under_a_run(tmp_path):
 
 
 @pytest.mark.parametrize("share_of_the_cache", [0.5, 1])
+@pytest.mark.slow
 def test_under_a_quota_the_cache_gives_way_to_the_run(share_of_the_cache, cold, tmp_path, monkeypatch, capsys):
     """The quota has room for the run's files and for some of the cache's, which are written first."""
     flags = "--views", 80, "--typos", 1

@@ -22,6 +22,7 @@ from ssr2_vlc.baselines import gcd, simgcd
 from ssr2_vlc.encoders.tower import Block
 from ssr2_vlc.models import ProjectionHead
 
+pytestmark = pytest.mark.slow
 # With "small", a DINOv2, a BERT and a ResNet stand for the CLIPs, and the recipe is the adaptive one.
 CASES = {
     "ssr2": "ssr2 --epochs 18 --views 2 --typos 2 --batch-size 48",

@@ -123,7 +123,7 @@ function drawCard(card, place, rows) {
 }
 
 function cardOf(place) {
-  if (place < 0) return byId(place === JUNK ? "junk" : "outliers");
+  if (place < 0) return byId(place === JUNK ? "junk" : "outlier-card");
   if (!byId(`c${place}`)) {
     const parts = [make("h3"), make("p"), make("div", { className: "strips" })];
     byId("new-classes").prepend(make("article", { id: `c${place}`, className: "new" }, ...parts));
