@@ -9,6 +9,7 @@ Runs share a row only if they differ in nothing but the seed, not even in their 
 
 import argparse
 import csv
+import functools
 import glob
 import io
 import itertools
@@ -24,18 +25,33 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.optimize import linear_sum_assignment
-from scipy.special import entr
-from sklearn import metrics
 
 _HERE = Path(__file__).parent  # a checkout, or the installed package
 PUBLISHED = _HERE / ("" if (_HERE / "__init__.py").exists() else "ssr2_vlc") / "published.csv"
 FORMAT = 4  # the newest results.json that this file reads
 HIGHER_IS_BETTER = ("all", "old", "new", "nmi", "ari", "rho", "variance_ratio", "silhouette")
 OF_THE_SPLIT = ("known_classes", "old_classes", "labelled_share", "split_seed", "split", "inductive")  # flags
+NO_ABLATION = {  # the flags that leave a method what it is, so that its published figure can stand beside the run
+    *("preset", "image_encoder", "text_encoder", "retriever", "captions", "gelu", "preprocessing", "precision", "patches"),
+    *("views", "typos", "epochs", "batch_size", "lr", "encoder_lr", "train_blocks", "entropy_weight", "start", "recipe"),
+    *("curves", "vocabulary", "k_rule", "num_classes", "inductive"),
+}
+POOL_SIZES = {  # for runs up to format 3, which do not record whether their benchmark was whole
+    **{"cifar10": 50_000, "cifar100": 50_000, "imagenet100": 127_115, "imagenet1k": 1_281_167, "cub": 5_994},
+    **{"scars": 8_144, "aircraft": 6_667, "herbarium19": 34_225, "pets": 3_680, "flowers": 1_020},
+}
+TITLES = {  # as a paper writes them
+    **{"ssr2": "SSR²-GCD", "textgcd": "TextGCD", "vlc": "VLC", "gcd": "GCD", "simgcd": "SimGCD", "cms": "CMS", "selex": "SelEx"},
+    **{"kmeans": "k-means", "sskmeans": "semi-supervised k-means", "ward": "Ward", "cub": "CUB", "scars": "Stanford Cars"},
+    **{"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "imagenet100": "ImageNet-100", "imagenet1k": "ImageNet-1K"},
+    **{"aircraft": "Aircraft", "herbarium19": "Herbarium 19", "pets": "Pets", "flowers": "Flowers"},
+    **{"all": "All", "old": "Old", "new": "New", "nmi": "NMI", "ari": "ARI", "k": "K"},
+}
+DINO = "facebook/dino-vitb16"
 KNOWN_WEIGHTS = {  # the models that the papers use, by the fingerprints of their last blocks
     "7ff1f8a501d0ac75": "ViT-B/16",
     "42a9aa6e6f168e5d": "ViT-L/14",
+    "4bdefcec8546ea2c": DINO,
     "cb6427e9803ba886": "facebook/dinov2-base",
 }
 Result = dict[str, Any]
@@ -62,6 +78,8 @@ def are_right(labels: ArrayLike, predictions: ArrayLike) -> np.ndarray:
 
     Images of surplus clusters count as wrong.
     """
+    from scipy.optimize import linear_sum_assignment  # these libraries take longer to import than a table takes to make
+
     classes, clusters = (np.unique(x, return_inverse=True)[1] for x in _vectors(labels=labels, predictions=predictions))
     size = max(classes.max(), clusters.max()) + 1
     counts = np.bincount(clusters * size + classes, minlength=size * size).reshape(size, size)
@@ -85,6 +103,8 @@ def cluster_accuracy(labels: ArrayLike, predictions: ArrayLike, is_old: ArrayLik
 
 def scores(labels: ArrayLike, predictions: ArrayLike, is_old: ArrayLike) -> dict[str, float | None]:
     """All, Old, New, NMI and ARI, each in percent; None where there is no image to score."""
+    from sklearn import metrics
+
     labels, predictions, is_old = _vectors(labels=labels, predictions=predictions, is_old=is_old)
     nmi, ari = metrics.normalized_mutual_info_score(labels, predictions), metrics.adjusted_rand_score(labels, predictions)
     return all_old_new(are_right(labels, predictions), is_old) | {"nmi": 100 * float(nmi), "ari": 100 * float(ari)}
@@ -136,6 +156,8 @@ def effective_rank(z: ArrayLike, labels: ArrayLike) -> float | None:
 
     It is 1 if a class is one point, and at most the class's size or d. None for no rows.
     """
+    from scipy.special import entr
+
     ranks = []
     for members in _by_class(*_rows_and_labels(z, labels)):
         singular_values = np.linalg.svd(members, compute_uv=False)
@@ -195,6 +217,8 @@ def read_runs(folders: Iterable[Path | str]) -> list[Result]:
             result = json.loads((folder / "results.json").read_bytes())
             if result["format"] > FORMAT:
                 sys.exit(f"error: {folder} has format {result['format']} and this release reads up to {FORMAT}: upgrade")
+            if result["settings"].get("recipe") == "adaptive":  # it is ours, and is named even where a preset chose it
+                result["changes"]["recipe"] = "adaptive"
             results.append(result | {"folder": folder})
         except FileNotFoundError:
             print(f"{'unfinished' if folder.is_dir() else 'no such run'}: {folder}", file=sys.stderr)
@@ -216,6 +240,24 @@ def mix_code(results: Iterable[Result]) -> list[Result]:
     def mixed(result: Result) -> Result:
         first_stage = {"first_stage": mixed(result["first_stage"])} if "first_stage" in result else {}
         return result | {"code": ""} | first_stage
+
+    return list(map(mixed, results))
+
+
+def mix_splits(results: Iterable[Result]) -> list[Result]:
+    """The runs as if each --split-seed were a further seed on one split. A seed is then written "split seed/seed"."""
+
+    def mixed(result: Result) -> Result:
+        settings = result["settings"]
+        if not settings["dataset"] or settings.get("split") or "contents" not in result:
+            return result | {"seed": str(result["seed"])}
+        images = f"any draw from {result.get('pool') or [settings['dataset'], settings['data_root']]}"
+        return result | {
+            "seed": f"{settings.get('split_seed', 0)}/{result['seed']}",
+            "settings": settings | {"split_seed": "several"},
+            "changes": result["changes"] | {"split_seed": "several"},
+            "contents": result["contents"] | {"images": images, "validation": ""},
+        }
 
     return list(map(mixed, results))
 
@@ -301,6 +343,7 @@ def flags(result: Result, without: Iterable[str] = (), short: bool = False) -> l
     return written
 
 
+@functools.cache
 def _short(value: str) -> str:
     parts = [PureWindowsPath(part) for part in value.split(",")]  # which reads either slash
     return ",".join(path.name if path.root else part for path, part in zip(parts, value.split(","), strict=True))
@@ -316,12 +359,33 @@ def method_name(result: Result) -> str:
     return result.get("name") or result["settings"]["method"]
 
 
+def is_official(result: Result) -> bool:
+    """False for a benchmark that had more or fewer images than it should."""
+    settings = result["settings"]
+    if "official" in result or settings.get("inductive") or settings.get("split") or "n_labelled" not in result:
+        return result.get("official", True)
+    count = result["n_labelled"] + result["n_unlabelled"]
+    return count == POOL_SIZES.get(settings["dataset"], count)
+
+
+def in_words(label: str) -> str:
+    """For a paper: "ssr2 --eps 1 --no-cap" is "SSR²-GCD, eps 1, no cap"."""
+    names, *given = re.split(r"(?:^| )--(?=[a-z])", label)
+    parts = [re.sub(r"[^\s()]+", lambda word: TITLES.get(word[0], word[0]), names)]
+    for flag in given:
+        name, _, value = flag.partition(" ")
+        parts.append(f"{name.replace('-', ' ')} {value.strip(chr(39))}".strip())
+    return ", ".join(filter(None, parts))
+
+
 def data_name(result: Result) -> str:
     settings = result["settings"]
     if settings.get("split"):
         return Path(settings["split"]).stem
     if settings["dataset"] == "folder":
         return f"{Path(settings['data_root']).name}/"
+    if not is_official(result):
+        return f"{settings['dataset']} (other images)"
     return settings["dataset"] or f"{Path(settings['unlabelled']).name}/"
 
 
@@ -342,11 +406,12 @@ class Figure(str):
 
     mean: float | None
     std: float | None
+    note: str  # what is amiss with its seeds
     best = False
 
-    def __new__(cls, text: str, mean: float | None = None, std: float | None = None) -> "Figure":
+    def __new__(cls, text: str, mean: float | None = None, std: float | None = None, note: str = "") -> "Figure":
         cell = super().__new__(cls, text)
-        cell.mean, cell.std = mean, std
+        cell.mean, cell.std, cell.note = mean, std, note
         return cell
 
 
@@ -363,17 +428,31 @@ def _settings_cell(runs: Iterable[Result], name: str) -> str:
     return ", ".join(dict.fromkeys(f"{value:.10g}" if isinstance(value, float) else str(value) for value in values)) or "-"
 
 
+def seeds_note(runs: Sequence[Result], column: str) -> str:
+    """Says if some of the seeds lack this column, or collapsed in training."""
+    notes = []
+    if (count := len(_values(runs, column))) < len(runs):
+        notes.append(f"{count} of {len(runs)} seeds")
+    is_untrained = column.startswith(("baseline", "image_baseline", "start", "measures.frozen"))
+    if column.split(".")[-1] in HIGHER_IS_BETTER and not is_untrained:
+        collapsed = sum(bool(run.get("collapsed")) for run in runs)
+        notes += [f"{collapsed} collapsed"] * (collapsed > 0)
+    return ", ".join(notes)
+
+
 def spread(runs: Sequence[Result], column: str) -> Figure:
     values = _values(runs, column)
     if not values:
         return Figure("-")
     mean, std = float(np.mean(values)), float(np.std(values, ddof=1)) if len(values) > 1 else None
-    if isinstance(values[0], int) and not std:
-        return Figure(str(values[0]), mean, std)
-    if column.startswith(("changes", "in_effect")):
-        return Figure(f"{mean:.10g}", mean, std)
     digits = 2 if column.startswith(("measures", "trust")) else 1
-    return Figure(" ± ".join(f"{value:.{digits}f}" for value in (mean, std) if value is not None), mean, std)
+    text = " ± ".join(f"{value:.{digits}f}" for value in (mean, std) if value is not None)
+    if isinstance(values[0], int) and not std:
+        text = str(values[0])
+    elif column.startswith(("changes", "in_effect")):
+        text = f"{mean:.10g}"
+    note = seeds_note(runs, column)
+    return Figure(f"{text} ({note})" if note else text, mean, std, note)
 
 
 def _cell(runs: Sequence[Result], column: str) -> str:
@@ -382,6 +461,7 @@ def _cell(runs: Sequence[Result], column: str) -> str:
     return spread(runs, column)
 
 
+@functools.cache
 def published_rows() -> list[dict[str, str]]:
     """None if this file was copied without the figures."""
     return list(csv.DictReader(PUBLISHED.read_text(encoding="utf-8").splitlines())) if PUBLISHED.exists() else []
@@ -395,35 +475,43 @@ def _retriever_size(name: str) -> str:
     return f"{(found[1] or found[3])[0].upper()}/{found[2] or found[4]}" if found else ""
 
 
+def is_dino_by_name(name: str) -> bool:
+    """Our fingerprint of DINO is from timm's copy of the weights, and we could not check it on facebook's."""
+    return "dino-vitb16" in PureWindowsPath(name).parts[-1:] or "--dino-vitb16" in name
+
+
 def _model(result: Result, setting: str) -> str:
     """The name by which the papers' figures know the model, even if it was given as a file or a folder."""
     name = result["settings"].get(setting, "")
     if name in ("timm/vit_base_patch16_clip_224.openai", "openai/clip-vit-base-patch16"):
         return "ViT-B/16"
-    if "dino-vitb16" in PureWindowsPath(name).parts[-1:] or "--dino-vitb16" in name:  # of which we have no fingerprint
-        return "facebook/dino-vitb16"
+    if is_dino_by_name(name):
+        return DINO
     return KNOWN_WEIGHTS.get(result.get("contents", {}).get(setting, "")[:16], name)
 
 
 def published(result: Result) -> str:
-    """The paper's figure for this method, dataset, backbone and protocol, in the variant nearest by flags, then by retriever."""
+    """The paper's figure for this method, dataset, backbone and protocol, with the same ablations, and the nearest retriever."""
     settings, matches = result["settings"], []
-    if result["changes"].keys() & set(OF_THE_SPLIT) - {"inductive"}:  # no paper's split
+    if result["changes"].keys() & set(OF_THE_SPLIT) - {"inductive"} or not is_official(result):  # no paper's split
         return "-"
     if settings.get("num_classes", "") not in ("", "auto", str(result.get("k_true"))):
         return "-"
     encoder = _model(result, "image_encoder")
     given = {*flags(result), f"--image-encoder {encoder}"}
     protocols = {"--inductive", "--num-classes auto"}
-    usual_encoder = "facebook/dino-vitb16" if settings["method"] in ("gcd", "simgcd", "cms", "selex") else "ViT-B/16"
+    ablations = set(flags(result, NO_ABLATION)) | (given & {"--encoder-lr 0.0"})
+    usual_encoder = DINO if settings["method"] in ("gcd", "simgcd", "cms", "selex") else "ViT-B/16"
     size = _retriever_size(encoder if settings.get("retriever") == "backbone" else _model(result, "retriever"))
     for row in published_rows():
+        if (row["method"], row["dataset"]) != (settings["method"], settings["dataset"]):
+            continue
         others, _, their_retriever = row["flags"].partition("--retriever ")
         needed = {f"--{part.strip()}" for part in others.split("--") if part.strip()}
         if "--image-encoder" not in others:
             needed.add(f"--image-encoder {usual_encoder}")
         has_this_protocol = needed & protocols == given & protocols
-        if (row["method"], row["dataset"]) == (settings["method"], settings["dataset"]) and needed <= given and has_this_protocol:
+        if ablations <= needed <= given and has_this_protocol:
             their_size = _retriever_size(their_retriever) or "H/14"
             source = row["source"]
             if row["method"] in ("ssr2", "textgcd") and size != their_size:
@@ -440,7 +528,10 @@ def published_table(dataset: str) -> list[list[str]]:
         sys.exit(f"error: no published figures are known for {dataset}: --published takes {known}")
     quoted = []
     for row in rows:
-        figures = [Figure(row[key], *map(float, re.findall(r"[\d.]+", row[key]))) for key in ("all", "old", "new")]
+        figures = []
+        for key in ("all", "old", "new"):
+            mean, std, *_ = *map(float, re.findall(r"[\d.]+", row[key])), None, None
+            figures.append(Figure(row[key], mean, std))
         quoted.append([row["method"], row["flags"], *figures, row["source"]])
     return [["method", "flags", "published All", "published Old", "published New", "source"], *quoted]
 
@@ -455,8 +546,8 @@ def _on_like_data(first: Result, second: Result) -> bool:
 def _swept(runs: Sequence[Result]) -> list[str]:
     """The settings in each of which two of these runs' command lines differ, and in no other."""
     swept = set()
-    for first, second in itertools.combinations(runs, 2):
-        names = (first["changes"].keys() | second["changes"].keys()) - _paths(first) - _paths(second)
+    for (first, its_paths), (second, paths) in itertools.combinations([(run, _paths(run)) for run in runs], 2):
+        names = (first["changes"].keys() | second["changes"].keys()) - its_paths - paths
         differing = [name for name in names if first["changes"].get(name) != second["changes"].get(name)]
         if len(differing) == 1 and first["settings"]["method"] == second["settings"]["method"] and _on_like_data(first, second):
             swept.add(differing[0])
@@ -469,14 +560,19 @@ def _in_order(run: Result, names: Sequence[str]) -> list[tuple[float, str]]:
     return [(value, "") if isinstance(value, int | float) else (np.inf, str(value)) for value in values]
 
 
-def _unseen_differences(run: Result, others: Iterable[Result]) -> str:
-    """From those of the others that have its name and, but for paths, its flags."""
+def _alike(runs: Sequence[Result]) -> list[list[int]]:
+    """For each run, those that have its name and, but for paths, its flags."""
 
-    def looks_alike(other: Result) -> bool:
-        paths = _paths(run) | _paths(other)
-        return method_name(run) == method_name(other) and flags(run, paths) == flags(other, paths)
+    def look_alike(first: Result, second: Result) -> bool:
+        paths = _paths(first) | _paths(second)
+        return flags(first, paths) == flags(second, paths)
 
-    return differences(run, filter(looks_alike, others))
+    all_paths = set().union(*map(_paths, runs))
+    keys = [(method_name(run), *sorted(flags(run, all_paths))) for run in runs]
+    candidates: dict[tuple[str, ...], list[int]] = {}  # comparing all pairs would take seconds
+    for index, key in enumerate(keys):
+        candidates.setdefault(key, []).append(index)
+    return [[other for other in candidates[key] if look_alike(run, runs[other])] for run, key in zip(runs, keys, strict=True)]
 
 
 def table(results: Iterable[Result], columns: Sequence[str]) -> list[list[str]]:
@@ -488,18 +584,19 @@ def table(results: Iterable[Result], columns: Sequence[str]) -> list[list[str]]:
     firsts = [runs[0] for runs in groups]
     swept = _swept(firsts)
     listed = [name for name in swept if f"settings.{name}" not in columns]
+    data_names = {run["facts"]["images"]: data_name(run) for run in sorted(firsts, key=data_name, reverse=True)}
 
     def place(runs: list[Result]) -> tuple[Any, ...]:
         first = runs[0]
-        data = min(data_name(other) for other in firsts if other["facts"]["images"] == first["facts"]["images"])
+        data = data_names[first["facts"]["images"]]
         other_flags = flags(first, {*swept, *_paths(first)})
         return data, first["settings"]["method"], other_flags, _in_order(first, swept), method_name(first)
 
     rows = []
-    for runs in sorted(groups, key=place):
+    for runs, alike in sorted(zip(groups, _alike(firsts), strict=True), key=lambda pair: place(pair[0])):
         first = runs[0]
         has_moved = any(run["changes"] != first["changes"] for run in runs)
-        unseen = _unseen_differences(first, (other for other in firsts if _on_like_data(first, other)))
+        unseen = differences(first, (firsts[other] for other in alike if _on_like_data(first, firsts[other])))
         row = [method_name(first), data_name(first), " ".join(flags(first, swept, short=has_moved))]
         row += [_settings_cell(runs, name) for name in listed]
         row += [code(first), unseen, " ".join(map(str, sorted(run["seed"] for run in runs))), str(first["n_unlabelled"])]
@@ -574,7 +671,7 @@ def _mark_the_best(column: list[Figure]) -> list[Figure]:
     marked = []
     for cell in column:
         if cell.mean is not None and float(cell.split()[0]) == best:
-            cell = Figure(cell + "†" * (has_means and cell.std is None), cell.mean, cell.std)
+            cell = Figure(cell + "†" * (has_means and cell.std is None), cell.mean, cell.std, cell.note)
             cell.best = True
         marked.append(cell)
     return marked
@@ -591,11 +688,14 @@ def wide_table(results: Iterable[Result], columns: Sequence[str]) -> list[list[s
     settings = list(dict.fromkeys(swept + asked))
 
     cells: dict[tuple[str, str], dict[str, list[Result]]] = {}  # by row (its label as shown, and in full), then by split
-    for runs, split in zip(groups, splits, strict=True):
+    codes: dict[str, set[str]] = {}
+    for first in firsts:
+        codes.setdefault(_row_label(first), set()).add(code(first))
+    for runs, split, alike in zip(groups, splits, _alike(firsts), strict=True):
         first, label = runs[0], _row_label(runs[0], swept)
-        if len({code(other) for other in firsts if _row_label(other) == _row_label(first)}) > 1:
+        if len(codes[_row_label(first)]) > 1:
             label += f" [code {code(first)}]"
-        if unseen := _unseen_differences(first, (other for other, its in zip(firsts, splits, strict=True) if its == split)):
+        if unseen := differences(first, (firsts[other] for other in alike if splits[other] == split)):
             label += f" [{unseen}]"
         other = cells.setdefault((label, _row_label(first)), {}).setdefault(split, runs)
         if other is not runs:
@@ -633,20 +733,23 @@ def _notes(rows: list[list[str]]) -> list[str]:
 def _csv(rows: list[list[str]]) -> str:
     """A figure's mean and standard deviation are plain numbers, in columns of their own."""
 
-    def written(cell: str) -> list[str]:
+    have_notes = [any(getattr(cell, "note", "") for cell in column) for column in zip(*rows, strict=True)]
+
+    def written(cell: str, has_notes: bool = False) -> list[str]:
         if isinstance(cell, Figure):
-            return ["" if value is None else f"{value:.10g}" for value in (cell.mean, cell.std)]
+            return ["" if value is None else f"{value:.10g}" for value in (cell.mean, cell.std)] + [cell.note] * has_notes
         if cell == "-":
             return [""]
         return [f"'{cell}" if cell.startswith(tuple("=+-@")) else cell]  # so that a spreadsheet does not run it as a formula
 
     header = []
-    for name, cell in zip(rows[0], rows[1], strict=True):
-        header += [name, f"{name} std"] if isinstance(cell, Figure) else [name]
+    for name, cell, has_notes in zip(rows[0], rows[1], have_notes, strict=True):
+        header += [name] + [f"{name} std"] * isinstance(cell, Figure) + [f"{name} note"] * has_notes
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [part for cell in row for part in written(cell)] for row in [header, *rows[1:]]
-    )
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(part for name in header for part in written(name))
+    for row in rows[1:]:
+        writer.writerow(part for cell, has_notes in zip(row, have_notes, strict=True) for part in written(cell, has_notes))
     return text.getvalue().rstrip("\n")
 
 
@@ -654,6 +757,7 @@ def _latex(rows: list[list[str]]) -> str:
     """It needs the package booktabs."""
     special = {c: rf"\{c}" for c in "&%$#_{}"}
     special |= {"\\": r"\textbackslash{}", "~": r"\~{}", "^": r"\^{}", "±": r"$\pm$", "²": "$^2$", "†": r"$^\dagger$"}
+    special |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "]": "{]}"}
 
     def written(cell: str) -> str:
         text = cell.translate(str.maketrans(special)).replace("--", "-{}-")
@@ -662,16 +766,19 @@ def _latex(rows: list[list[str]]) -> str:
     def line(cells: Iterable[str]) -> str:
         return " & ".join(cells) + r" \\"
 
-    header, *body = rows
+    header = rows[0]
+    are_labels = [name in ("method", "data", "flags") for name in header]
+    body = [[in_words(cell) if is_label else cell for cell, is_label in zip(row, are_labels, strict=True)] for row in rows[1:]]
     lines = [rf"\begin{{tabular}}{{{''.join('c' if isinstance(cell, Figure) else 'l' for cell in body[0])}}}", r"\toprule"]
     if spans := Counter(cell.dataset for cell in header if isinstance(cell, Heading)):
         above, rules, last = [""] * (len(header) - spans.total()), "", len(header) - spans.total()
         for dataset, span in spans.items():
-            above.append(rf"\multicolumn{{{span}}}{{c}}{{{written(dataset)}}}")
+            above.append(rf"\multicolumn{{{span}}}{{c}}{{{written(in_words(dataset))}}}")
             rules += rf"\cmidrule(lr){{{last + 1}-{last + span}}}"
             last += span
         lines += [line(above), rules]
-    lines += [line(written(cell.column if isinstance(cell, Heading) else cell) for cell in header), r"\midrule"]
+    names = [cell.column if isinstance(cell, Heading) else cell for cell in header]
+    lines += [line(written(TITLES.get(name, name)) for name in names), r"\midrule"]
     lines += [*(line(map(written, row)) for row in body), r"\bottomrule"]
     lines += [line([rf"\multicolumn{{{len(header)}}}{{l}}{{{written(note)}}}"]) for note in _notes(rows)]
     return "\n".join([*lines, r"\end{tabular}"])
@@ -705,6 +812,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--columns", help="dotted paths into results.json [all,old,new, and without --wide k,baseline.all]")
     parser.add_argument("--wide", action="store_true", help="datasets as columns, with the best of each in bold")
     parser.add_argument("--mix-code", action="store_true", help="average runs even if the code was edited between them")
+    parser.add_argument("--mix-splits", action="store_true", help="average runs over --split-seed too")
     parser.add_argument("--published", metavar="DATASET", help="list a dataset's published figures instead, other papers' too")
     args = parser.parse_args(argv)
     if args.published:
@@ -717,6 +825,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f"error: no run has the column {unknown[0]}: --columns takes keys of results.json")
     if args.mix_code:
         results = mix_code(results)
+    if args.mix_splits:
+        results = mix_splits(results)
     print(render((wide_table if args.wide else table)(results, columns), args.format))
     if len({(method_name(result), code(result)) for result in results}) > len(set(map(method_name, results))):
         print("runs of different code are kept apart: --mix-code averages them", file=sys.stderr)

@@ -34,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     results, ys, image = read_runs(args.runs), args.y.split(","), io.BytesIO()
     if args.mix_code:
         results = mix_code(results)
-    with one_line_errors(), matplotlib.rc_context({"text.parse_math": False}):
+    # Font type 42 is TrueType. Conferences refuse the usual type 3.
+    with one_line_errors(), matplotlib.rc_context({"text.parse_math": False, "pdf.fonttype": 42}):
         if args.figure != "words" and (blind := [result["folder"] for result in results if result["all"] is None]):
             raise UserError(f"{blind[0]} has no ground truth to draw: give runs on a --dataset")
         draw = {

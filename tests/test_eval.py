@@ -11,6 +11,7 @@ from scipy.stats import ortho_group
 from sklearn.metrics import calinski_harabasz_score, silhouette_samples
 from sklearn.neighbors import kneighbors_graph
 
+from ssr2_vlc import data
 from ssr2_vlc import eval as tables
 from ssr2_vlc.eval import cluster_accuracy
 from ssr2_vlc.parsing import baseline_modules
@@ -63,12 +64,12 @@ def test_sampled_measures_keep_their_meaning_with_many_classes():
     assert sampled["silhouette"] == pytest.approx(silhouette_samples(x, truth, metric="cosine")[rows].mean(), abs=1e-5)
 
 
-def stored(folder, flags, score):
+def stored(folder, flags, score, **more):
     s = parsed("ssr2", flags.split())
     result = {"format": 1, "settings": s.identity(), "changes": s.changes(), "seed": s.seed, "data": "", "weights": {}}
     result["name"] = s.name
     folder.mkdir()
-    (folder / "results.json").write_text(json.dumps(result | {"all": score, "n_unlabelled": 30, "scored_on": "x"}))
+    (folder / "results.json").write_text(json.dumps(result | {"all": score, "n_unlabelled": 30, "scored_on": "x"} | more))
     return str(folder)
 
 
@@ -134,12 +135,12 @@ def test_a_wide_table_has_datasets_as_columns_and_the_best_in_bold(tmp_path, cap
     assert capsys.readouterr().out.splitlines()[:8] == [
         r"\begin{tabular}{llcccc}",
         r"\toprule",
-        r" &  & \multicolumn{2}{c}{cub} & \multicolumn{2}{c}{pets} \\",
+        r" &  & \multicolumn{2}{c}{CUB} & \multicolumn{2}{c}{Pets} \\",
         r"\cmidrule(lr){3-4}\cmidrule(lr){5-6}",
-        r"method & seeds & all & seed & all & seed \\",
+        r"method & seeds & All & seed & All & seed \\",
         r"\midrule",
-        r"ssr2 & 2, 1 & 71.0 $\pm$ 1.4 & 0.5 $\pm$ 0.7 & \textbf{90.0} & 0 \\",
-        r"ours (ssr2) & 1 & \textbf{75.0$^\dagger$} & 0 & 80.0 & 0 \\",
+        r"SSR$^2$-GCD & 2, 1 & 71.0 $\pm$ 1.4 & 0.5 $\pm$ 0.7 & \textbf{90.0} & 0 \\",
+        r"ours (SSR$^2$-GCD) & 1 & \textbf{75.0$^\dagger$} & 0 & 80.0 & 0 \\",
     ]
     clash = stored(tmp_path / "clash", "--dataset cub --eps 3 --name ours", 1.0)
     assert "would share a cell" in refusal(tables.main, [*folders, clash, "--wide", "--columns", "all"])
@@ -147,7 +148,7 @@ def test_a_wide_table_has_datasets_as_columns_and_the_best_in_bold(tmp_path, cap
 
 def test_published_lists_dinov2_figures_and_names_the_datasets_it_knows(capsys):
     tables.main(["--published", "cub", "--format", "csv"])
-    assert "selex,'--image-encoder facebook/dinov2-base,87.4,,85.1,,88.5,," in capsys.readouterr().out
+    assert "selex,'--image-encoder facebook/dinov2-with-registers-base,87.4,,85.1,,88.5,," in capsys.readouterr().out
     message = refusal(tables.main, ["--published", "birds"])
     assert "no published figures are known for birds" in message and "cub" in message
 
@@ -173,6 +174,10 @@ def test_every_published_row_of_our_methods_is_reached_by_its_flags():
             "flowers --preset clip --retriever google/siglip2-base-patch16-224",
             "93.5 ± 0.4 / 93.3 ± 0.8 / 93.9 ± 1.0 (SSR² A.6, with the H/14 retriever)",
         ),
+        ("flowers --representation none", "-"),
+        ("flowers --representation none --encoder-lr 0", "87.4 (SSR² B.9)"),
+        ("flowers --encoder-lr 0", "-"),
+        ("flowers --eps 2", "-"),
         ("flowers --inductive", "-"),
         ("flowers --num-classes auto", "-"),
         ("flowers --num-classes 500", "-"),
@@ -261,3 +266,45 @@ def test_a_run_with_contents_is_still_averaged_with_one_that_has_its_paths_alone
     runs[1] |= {"contents": {"images": "x", "data_root": ""}}
     runs[2] |= {"contents": runs[1]["contents"], "data": "elsewhere", "settings": runs[2]["settings"] | {"data_root": "/b"}}
     assert [len(group) for group in tables.group(runs)] == [3]
+
+
+@pytest.mark.parametrize("wide", [[], ["--wide"]])
+def test_a_collapsed_seed_a_lacking_one_and_our_recipe_are_named(wide, tmp_path, capsys):
+    flags = "--dataset cub --preset small --seed"
+    folders = [stored(tmp_path / "0", f"{flags} 0", 70.0, nmi=50.0), stored(tmp_path / "1", f"{flags} 1", 2.0, collapsed=True)]
+    _, row = shown(capsys, folders, "--columns", "all,nmi", *wide)
+    assert "36.0 ± 48.1 (1 collapsed)" in str(row) and "50.0 (1 of 2 seeds" in str(row) and "--recipe adaptive" in str(row)
+    tables.main([*folders, "--columns", "all", "--format", "csv", *wide])
+    (record,) = csv.DictReader(capsys.readouterr().out.splitlines())
+    assert record["cub all note" if wide else "all note"] == "1 collapsed"
+
+
+def test_draws_of_the_labels_are_averaged_on_request(tmp_path, capsys):
+    folders = []
+    for i, (pool, score) in enumerate([("a", 70.0), ("a", 72.0), ("b", 10.0)]):
+        more = {"pool": pool, "contents": {"images": f"draw {i}"}}
+        folders.append(stored(tmp_path / str(i), f"--dataset cub --split-seed {i}", score, **more))
+    assert len(shown(capsys, folders, "--columns", "all")) == 4
+    _, *rows = shown(capsys, folders, "--columns", "all", "--mix-splits")
+    assert [row[-1] for row in rows] == ["71.0 ± 1.4", "10.0"] and "0/0 1/0" in rows[0]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "is_quoted"),
+    [
+        ({"n_labelled": 31_860, "n_unlabelled": 95_255}, True),
+        ({"n_labelled": 31_859, "n_unlabelled": 95_255}, False),
+        ({"n_labelled": 31_860, "n_unlabelled": 95_255, "official": False}, False),
+    ],
+)
+def test_a_benchmark_of_another_size_gets_no_published_figure(recorded, is_quoted, tmp_path, capsys):
+    _, row = shown(capsys, [stored(tmp_path / "run", "--dataset imagenet100", 90.0, **recorded)], "--columns", "all")
+    assert ("92.1" in row[-1]) == is_quoted == ("other images" not in row[1])
+    assert {name: sizes[0] for name, sizes in data.SIZES.items()} == tables.POOL_SIZES
+
+
+def test_latex_rows_are_in_words_and_a_user_s_text_stays(tmp_path, capsys):
+    folders = [stored(tmp_path / word, f"--dataset cub --alignment clip --base-prompt {word}", 1.0) for word in ("new", "[<]")]
+    tables.main([*folders, "--columns", "all", "--format", "latex"])
+    table = capsys.readouterr().out
+    assert "SSR$^2$-GCD & CUB & alignment clip & new &" in table and "& {[}$<${]} &" in table

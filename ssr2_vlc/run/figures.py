@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ssr2_vlc import data
-from ssr2_vlc.eval import Result, code, data_name, differences, flags, group, lookup, method_name
+from ssr2_vlc.eval import Result, code, data_name, differences, flags, group, in_words, lookup, method_name
 from ssr2_vlc.inputs import datasets
 from ssr2_vlc.inputs.images import load_image
 from ssr2_vlc.run.report import colour, flatten
@@ -51,7 +51,7 @@ def label(run: Result, others: Sequence[Result], hidden: str = "", named: bool =
     alike = [other for other in of_this_method if (data_name(other), own_flags(other)) == (data_name(run), own_flags(run))]
     if unseen := differences(run, alike, [option(hidden)]):
         parts.append(f"[{unseen}]")
-    return " ".join(parts)
+    return in_words(" ".join(parts))
 
 
 def _labelled(results: Sequence[Result]) -> dict[str, list[Result]]:

@@ -114,7 +114,7 @@ rta.LEXICON_SHA256["tags.csv"] = hashlib.sha256(open({str(weights / "tags.csv")!
     tables.main([str(tmp_path / "runs/*"), "--format", "latex", "--wide", "--columns", "all"])
     lines = capsys.readouterr().out.splitlines()
     body = [line.split(" & ") for line in lines[lines.index(r"\midrule") + 1 : lines.index(r"\bottomrule")]]
-    assert r"method & eps & seeds & all \\" in lines and [row[1:3] for row in body] == [["0.05", "2"], ["0.5", "2"]]
+    assert r"method & eps & seeds & All \\" in lines and [row[1:3] for row in body] == [["0.05", "2"], ["0.5", "2"]]
 
 
 @pytest.mark.parametrize("script", ["ssr2", "vlc"])

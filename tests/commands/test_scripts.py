@@ -76,6 +76,8 @@ def test_figures(shared_trainer, tmp_path):
     for kind, folders in {"sweep": ssr2, "curves": ssr2, "tsne": ssr2, "k": vlc, "words": vlc}.items():
         figures.main([kind, *folders, "--out", str(tmp_path / f"{kind}.png")])
         assert len(Image.open(tmp_path / f"{kind}.png").getcolors(10**6)) > 50
+    figures.main(["curves", *ssr2, "--out", str(tmp_path / "curves.pdf")])
+    assert b"/CIDFontType2" in (pdf := (tmp_path / "curves.pdf").read_bytes()) and b"/Type3" not in pdf
     assert "--curves" in refusal(figures.main, ["curves", *vlc, "--out", str(tmp_path / "x.png")])
 
 
