@@ -44,6 +44,14 @@ class DataError(ValueError):
     """The data cannot be used as it is. The message names the file or flag, and the cure."""
 
 
+class MissingData(DataError):
+    pass
+
+
+class UnlabelledTestSplit(MissingData):
+    """The test images are there, but their classes are not."""
+
+
 @dataclass(frozen=True)
 class Split:
     """Images in pool order. Classes are numbered old first.
@@ -159,6 +167,8 @@ def _folder(root: Path, train: bool, names: tuple[str, str] = ("train", "test"),
     """only: the classes, where they are some of those in the folders."""
     folder, classes = root / names[not train], only or class_folders(root / names[0])
     if not train and not class_folders(folder):
+        if list_images(folder):
+            raise UnlabelledTestSplit(f"{folder}/ has no class folders: move each image into {folder.name}/<its class>/")
         raise FileNotFoundError(2, "no class folders", str(folder))
     pool = _tree(folder, classes) if train or only else _test_tree(folder, classes)
     if train and (empty := set(range(len(classes))) - set(np.unique(pool.targets))):
@@ -166,6 +176,16 @@ def _folder(root: Path, train: bool, names: tuple[str, str] = ("train", "test"),
     if not train and not pool.sources:
         raise FileNotFoundError(2, "no images", str(folder))
     return pool
+
+
+def _imagenet100(root: Path, train: bool) -> Pool:
+    present = set(class_folders(root / "train"))
+    if present and (absent := [name for name in IMAGENET100 if name not in present]):
+        raise DataError(
+            f"{root / 'train'} lacks {len(absent)} classes, such as {absent[0]}: GCD's hundred differ from other papers' "
+            "ImageNet-100. Give --data-root the whole of ImageNet-1K, or the folders of data.IMAGENET100"
+        )
+    return _folder(root, train, ("train", "val"), IMAGENET100)
 
 
 def _digits(root: Path, train: bool) -> Pool:
@@ -215,8 +235,14 @@ def _mat(file: Path) -> dict[str, np.ndarray]:
 def _scars(root: Path, train: bool) -> Pool:
     root = root / "stanford_cars"
     file = root / ("devkit/cars_train_annos.mat" if train else "cars_test_annos_withlabels.mat")
-    records = _mat(file if file.exists() else root / "devkit" / file.name)["annotations"]
+    if not file.exists():
+        file = root / "devkit" / file.name
+    records = _mat(file)["annotations"]
+    if not train and "class" not in (records.dtype.names or ()):
+        raise UnlabelledTestSplit(f"{file} has no labels: replace it with the real cars_test_annos_withlabels.mat")
     folder = root / ("cars_train" if train else "cars_test")
+    if (folder / folder.name).is_dir():  # as Kaggle's copies have it
+        folder /= folder.name
     classes = [str(name) for name in _mat(root / "devkit/cars_meta.mat")["class_names"]]
     return Pool([str(folder / str(name)) for name in records["fname"]], [int(label) - 1 for label in records["class"]], classes)
 
@@ -317,7 +343,7 @@ DATASETS = {
         functools.partial(_cifar, "CIFAR10"), 5, 10, "cifar-10-batches-py/{data_batch_1..5,test_batch,batches.meta}", _DOWNLOAD
     ),
     "cifar100": Dataset(functools.partial(_cifar, "CIFAR100"), 80, 100, "cifar-100-python/{train,test,meta}", _DOWNLOAD),
-    "imagenet100": Dataset(functools.partial(_folder, names=("train", "val"), only=IMAGENET100), 50, 100, *_IMAGENET),
+    "imagenet100": Dataset(_imagenet100, 50, 100, *_IMAGENET),
     "imagenet1k": Dataset(functools.partial(_folder, names=("train", "val")), 500, 1000, *_IMAGENET),
     "cub": Dataset(
         _cub,
@@ -360,8 +386,26 @@ DATASETS = {
 }
 
 
-class MissingData(DataError):
-    pass
+SIZES = {  # the images of each benchmark's training pool and test split
+    "cifar10": (50_000, 10_000),
+    "cifar100": (50_000, 10_000),
+    "imagenet100": (127_115, 5_000),
+    "imagenet1k": (1_281_167, 50_000),
+    "cub": (5_994, 5_794),
+    "scars": (8_144, 8_041),
+    "aircraft": (6_667, 3_333),
+    "herbarium19": (34_225, 2_679),
+    "pets": (3_680, 3_669),
+    "flowers": (1_020, 6_149),
+}
+
+
+def wrong_size(dataset: str, count: int, train: bool = True) -> str:
+    """A line for a benchmark that has another number of images, and otherwise nothing. One missing image moves many labels."""
+    if dataset not in SIZES or count == SIZES[dataset][not train]:
+        return ""
+    part = f"{dataset}'s {'training pool' if train else 'test split'} has {SIZES[dataset][not train]:,} images"
+    return f"{part}, and --data-root holds {count:,}: this is another split, which no published figure fits. Restore the dataset"
 
 
 def missing(dataset: str, root: Path, file: str) -> MissingData:
@@ -440,13 +484,15 @@ def load_split(
 ) -> Split:
     """A dataset's training pool, or its test split, with a share of the old classes' images labelled. Reads no image file.
 
-    The old classes are those named in `old_classes`, or the first `known_classes`, or the benchmark's.
+    The old classes are those named in `old_classes`, or the first `known_classes` in the benchmark's order, or its own.
     """
     spec, root = DATASETS[dataset], Path(root)
     try:
         pool = spec.read(root, train)
     except (FileNotFoundError, NotADirectoryError) as error:
         raise missing(dataset, root, error.filename) from error
+    except DataError:
+        raise
     except (ValueError, KeyError, IndexError) as error:
         raise DataError(f"the annotation files of {dataset} in {root} are damaged ({error!r}); {spec.origin}") from error
     total, n_old = len(pool.classes), spec.old if known_classes is None else known_classes
@@ -457,8 +503,9 @@ def load_split(
         old = _class_ids(old_classes, pool.classes)
         order, n_old = sorted(order, key=lambda i: i not in old), len(old)
     if not 1 <= n_old <= total:
+        first = "the first N by name" if dataset == "folder" else "the first N in the benchmark's order, its own old ones first,"
         raise DataError(
-            f"give --known-classes N, from 1 to the {total} classes in {root}: the first N by name are old; or give --old-classes"
+            f"give --known-classes N, from 1 to the {total} classes in {root}: {first} are old; or give --old-classes"
         )
     truth = np.argsort(order)[np.asarray(pool.targets, dtype=int)]
     classes = [pool.classes[i] for i in order]
@@ -602,6 +649,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         names = read_class_names(args.old_classes) if args.old_classes else []
         split = load_split(args.dataset, args.data_root, args.known_classes, True, names, args.labelled_share, args.split_seed)
         print(json.dumps(describe(split), indent=2))
+        if fault := wrong_size(args.dataset, len(split.paths)):
+            print(f"warning: {fault}", file=sys.stderr)
     except (DataError, OSError) as error:
         sys.exit(f"error: {error}")
 

@@ -189,8 +189,9 @@ def classifier_loss(
     supervised_weight: float = 0.2,
     entropy_weight: float = 2.0,
 ) -> Tensor:
-    """λ·CE(logits/0.1, labels) + (1-λ)·(distillation + w·(log K - H(p̄))), as in SimGCD. logits: (2B, K). labels: (2B,).
+    """λ·CE(logits/0.1, labels) + (1-λ)·(distillation + w·(log K - H(p̄))). logits: (2B, K). labels: (2B,).
 
+    The form is SimGCD's and the defaults are SSR²-GCD's. SimGCD has student = 0.1, λ = 0.35 and w from 1 to 4.
     Distillation is the cross-entropy from the other view's detached softmax(logits/teacher) to p = softmax(logits/student);
     p̄ is the mean of p over the rows.
     """

@@ -33,6 +33,8 @@ def _check_out(out: Path, folder: Path) -> None:
     read_by_the_run = [Path(value) for value in settings.values() if isinstance(value, str) and os.path.isabs(value)]
     if any(os.path.exists(file) and out.samefile(file) for file in [folder / "predictions.csv", *read_by_the_run]):
         raise DataError(f"--out {out} is one of the run's own files, and would be overwritten: give another name")
+    if out.resolve().name == "predictions.csv" and out.resolve().with_name("config.json").exists():
+        raise DataError(f"--out {out} is another run's result, and would be overwritten: give another name")
     with out.open("rb") as stream:
         if not stream.readline().startswith(",".join(COLUMNS).encode()):
             raise DataError(

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -30,6 +31,7 @@ from ssr2_vlc.run.predictor import Predictor
 from ssr2_vlc.settings import Common, flag
 from ssr2_vlc.storage import prefixed
 
+ROUNDING = 0.003  # of a unit embedding, in bf16
 _SWITCH = ("auto", "on", "off")
 
 
@@ -181,11 +183,21 @@ def _affinity_to_inherited(classifier: Any, inherited: list[int], z: Tensor, clu
     return logits * torch.isin(torch.arange(k), torch.tensor(inherited))
 
 
+def _shaken(run: Run[Any], x: Tensor) -> Tensor:
+    """The pool's unit rows (N, d), moved by the seed about as far as bf16's rounding moves them. Copies move alike.
+
+    Rounding alone changes the clustering's score by points, and the seeds' spread should show that.
+    """
+    distinct, rows = np.unique(run.pool.hashes, return_inverse=True)
+    noise = torch.randn(len(distinct), x.shape[1], generator=torch.Generator().manual_seed(run.settings.seed))
+    return x + ROUNDING * F.normalize(noise, dim=1)[rows]
+
+
 def start_from_clusters(run: Run[Any], model: Any, views: Views, fusion_of: Callable[[Modal], Fusion] = Fusion.of) -> Fit:
     """Cluster the model's embeddings side by side, and turn its `classifiers` to the clusters, whose score is the `start`."""
     z = views.through(model, embeddings)
     fusion = fusion_of(z.pool)
-    fit = _fit(run, fusion(z.pool), run.number_of_classes())
+    fit = _fit(run, _shaken(run, fusion(z.pool)), run.number_of_classes())
     if run.inherited:
         classifier, inherited = model.classifiers["image"], run.inherited["image"]
         affinity = _affinity_to_inherited(classifier, inherited, z.pool["image"], fit.answers.clusters)

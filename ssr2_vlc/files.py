@@ -1,7 +1,8 @@
-"""Writing files whole or not at all, and CSV in which a user's text stays text."""
+"""Writing files whole or not at all, locks, and CSV in which a user's text stays text."""
 
 import contextlib
 import csv
+import errno
 import hashlib
 import io
 import json
@@ -11,6 +12,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import filelock
+
+LEASE = 30.0  # seconds without a sign of life, after which a lock's holder counts as dead
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -40,6 +44,21 @@ def write(file: Path, *parts: bytes | memoryview, durable: bool = True) -> None:
 
 def write_json(file: Path, value: Any) -> None:
     write(file, (json.dumps(value, indent=2) + "\n").encode())
+
+
+def lock(file: Path, wait: bool = False) -> filelock.BaseFileLock | None:
+    """An acquired lock, which a killed process does not keep. None if another process has it."""
+    try:
+        try:
+            return filelock.FileLock(file, fallback_to_soft=False).acquire(blocking=wait).lock
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        # Some clusters' file systems have no flock. A lease is renewed by its holder, and has to be watched to expire.
+        lease = filelock.SoftFileLease(f"{file}-lease", lease_duration=LEASE)
+        return lease.acquire(timeout=-1 if wait else 1.5 * LEASE).lock
+    except filelock.Timeout:
+        return None
 
 
 def escape(cell: object) -> object:

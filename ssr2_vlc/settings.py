@@ -4,12 +4,13 @@ import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, make_dataclass
+from dataclasses import dataclass, field, fields, make_dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, get_type_hints
 
 from ssr2_vlc.data import DATASETS
 from ssr2_vlc.encoders.parts import Reading
+from ssr2_vlc.eval import DINO
 from ssr2_vlc.rta import LEXICON_SHA256
 
 CACHE_DIR = "~/.cache/gcd"
@@ -43,6 +44,7 @@ PHOTO_FLAGS = ("labelled", "unlabelled", "previous", "vocabulary", "export", "ex
 STEP_FLAGS = "train_blocks batch_size views jitter lr encoder_lr cosine_encoder momentum weight_decay"
 _NOT_CHANGES = ("method", "dataset", "seed", "data_root", "labelled", "unlabelled")  # never listed among a run's changes
 _PATHS = "data_root labelled unlabelled vocabulary cache_dir export out old_classes init_from previous split"
+BACKBONES = ("dino", "clip", "other")  # "dino" is its ViT-B/16, for which most papers chose their learning rates
 K_RULES = ("silhouette", "accuracy")
 _PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 _FRAMINGS = ("own", "whole", "crop", "standard")
@@ -81,7 +83,7 @@ class Common:
 
     dataset: str = flag("", "a benchmark, scikit-learn's digits, or a folder holding train/<class>/*", tuple(DATASETS))
     data_root: str = flag("datasets", "where the dataset is")
-    known_classes: int = flag(0, "how many classes are old; --dataset folder needs it, and takes the first by name")
+    known_classes: int = flag(0, "how many classes are old: the first in a benchmark's order, or in a folder by name")
     labelled: str = flag("", "your sorted photos: a folder of class folders, or a CSV of path and label")
     unlabelled: str = flag("", "your unlabelled photos: any tree of images")
     method: str = flag("", "this file's method, or a baseline")
@@ -130,11 +132,12 @@ class Common:
     previous: str = flag("", "the previous round's folder: its flags are reused, and its classes keep their names and numbers")
     gelu: str = flag("auto", "the activation of a CLIP given as a bare state dict", ("auto", "quick", "exact"))
 
-    # Not command-line flags, though SSR² exposes `typos`. `parsing.parse` sets the other three.
+    # Not command-line flags, though SSR² exposes `typos`. `parsing.parse` sets the next three.
     typos: int = field(default=0, metadata={"flag": None})
     given: tuple[str, ...] = field(default=(), compare=False, metadata={"flag": None})  # the flags on the command line
     ignored: tuple[tuple[str, Any], ...] = field(default=(), compare=False, metadata={"flag": None})  # other methods' flags
     image_source: Any = field(default=None, compare=False, metadata={"flag": None})  # a class that stands in for `Benchmark`
+    backbone: str = field(default="", compare=False, metadata={"flag": None})  # one of BACKBONES, once the weights are known
 
     # What a method may override
 
@@ -230,6 +233,8 @@ class Common:
         known = {each.name for each in fields(cls)}
         chosen = {name: value for name, value in values.items() if name in known}
         chosen.setdefault("method", cls.methods()[0])
+        if chosen.get("image_encoder", cls.image_encoder) == DINO and chosen.get("preset", "paper") == "paper":
+            chosen.setdefault("backbone", "dino")
         settings = cls(**chosen)
         for _ in range(2):  # one default may follow from another
             settings = cls(**(settings.defaults() | chosen))
@@ -246,9 +251,17 @@ class Common:
     def text_files(self) -> list[str]:
         return [source for source in (*self.texts().values(), self.split) if os.path.isabs(source)]
 
+    def on_backbone(self, backbone: str) -> Self:
+        """With the defaults that depend on it."""
+        known = replace(self, backbone=backbone)
+        plain: dict[str, Any] = {each.name: each.default for each in fields(self)}
+        before, after = plain | self.defaults(), plain | known.defaults()
+        follow = [name for name in self.flags() if name not in self.given and getattr(self, name) == before[name]]
+        return replace(known, **{name: after[name] for name in follow if after[name] != before[name]})
+
     @property
     def is_on_clip(self) -> bool:
-        return self.preset == "clip" or self.image_encoder == PRESETS["clip"]["image_encoder"]
+        return self.backbone == "clip"
 
     @property
     def reading(self) -> Reading:

@@ -1,8 +1,10 @@
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
+import scipy.io
 import torch
 import torchvision
 from helpers import ROOT, SHARED, refusal
@@ -43,7 +45,8 @@ def test_splits_match_the_reference_image_for_image(name, tmp_path, monkeypatch,
         assert [sorted(counts).index(wnid) for wnid in data.IMAGENET100[:5]] == [1, 14, 27, 31, 45]
         root = tmp_path
     data.main(["--dataset", name, "--data-root", str(root)])
-    assert json.loads(capsys.readouterr().out).items() >= EXPECTED[name].items()
+    printed, warned = capsys.readouterr()
+    assert json.loads(printed).items() >= EXPECTED[name].items() and not warned
 
 
 @needs_annotations
@@ -109,3 +112,41 @@ def test_an_augmented_view_is_a_crop_of_torchvision_s_resize(size):
         expected = np.asarray(expected)[:, :: -1 if drawn.flip else 1]
         for source in (photo, resized):
             np.testing.assert_array_equal(data.view(source, 224, random.Random(seed)), expected)
+
+
+@needs_annotations
+@pytest.mark.parametrize("name", ["cub", "scars", "aircraft", "pets", "flowers"])
+def test_the_test_splits_have_the_sizes_of_the_official_lists(name):
+    assert len(data.load_split(name, ANNOTATIONS / name, train=False).paths) == data.SIZES[name][1]
+
+
+def test_imagenet_s_usual_mishaps_are_named(tmp_path, monkeypatch, capsys):
+    miniature(tmp_path, "imagenet100", monkeypatch, painted=False)
+    data.main(["--dataset", "imagenet100", "--data-root", str(tmp_path)])
+    assert "127,115 images, and --data-root holds 200" in capsys.readouterr().err
+    for file in list(tmp_path.glob("val/*/*")):
+        file.rename(tmp_path / "val" / file.name)
+        file.parent.rmdir()
+    with pytest.raises(data.DataError, match="val/ has no class folders: move each"):
+        data.load_split("imagenet100", tmp_path, train=False)
+    (tmp_path / "train" / data.IMAGENET100[3]).rename(tmp_path / "train/n00000001")
+    with pytest.raises(data.DataError, match="GCD's hundred differ"):
+        data.load_split("imagenet100", tmp_path)
+
+
+def test_cars_as_kaggle_has_them(tmp_path, monkeypatch):
+    miniature(tmp_path, "scars", monkeypatch, painted=False)
+    root = tmp_path / "stanford_cars"
+    shutil.move((root / "cars_train").rename(tmp_path / "inner"), root / "cars_train/cars_train")
+    assert images.load_image(data.load_split("scars", tmp_path).sources[0]).mode == "RGB"
+    records = np.array([("1.jpg",), ("2.jpg",)], dtype=[("fname", "O")])
+    scipy.io.savemat(root / "cars_test_annos_withlabels.mat", {"annotations": records})
+    with pytest.raises(data.MissingData, match=r"cars_test_annos_withlabels\.mat has no labels"):
+        data.load_split("scars", tmp_path, train=False)
+
+
+def test_known_classes_follow_the_benchmark_s_order_and_say_so(tmp_path, monkeypatch):
+    miniature(tmp_path, "cub", monkeypatch, painted=False)
+    assert data.load_split("cub", tmp_path, 160).old_classes[:100] == data.load_split("cub", tmp_path).old_classes
+    with pytest.raises(data.DataError, match="in the benchmark's order"):
+        data.load_split("cub", tmp_path, 201)

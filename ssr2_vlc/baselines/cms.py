@@ -38,7 +38,7 @@ class Settings(settings.Common):
         values = super().defaults()
         if self.dataset.startswith(("cifar", "imagenet")):
             values |= {"lr": 0.01, "encoder_lr": 0.01, "lr_floor": 0.001, "temperature": 0.3}
-        if self.is_on_clip:
+        if self.backbone != "dino":
             values["encoder_lr"] = 1e-3  # as docs/methods.md chooses it
         return values
 

@@ -37,7 +37,7 @@ class Settings(settings.Common):
 
     def defaults(self) -> dict[str, Any]:
         values = super().defaults()
-        if self.is_on_clip:
+        if self.backbone != "dino":
             values["encoder_lr"] = 1e-3  # as docs/methods.md chooses it
         if self.representation == "ssr2":
             values["encoder_lr"] = 1e-3  # SSR²'s own: at GCD's, the expansion term scatters the classes within two epochs

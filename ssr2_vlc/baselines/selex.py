@@ -49,8 +49,8 @@ class Settings(settings.Common):
             values["train_blocks"] = 3
         if self.dataset == "herbarium19":
             values["cap"] = False
-        if self.is_on_clip:
-            values["encoder_lr"] = 1e-2  # as docs/methods.md chooses it
+        if self.backbone != "dino":
+            values["encoder_lr"] = 1e-2 if self.backbone == "clip" else 1e-3  # as docs/methods.md chooses it
         return values
 
 

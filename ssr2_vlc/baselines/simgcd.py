@@ -37,7 +37,7 @@ class Settings(settings.Common):
 
     def defaults(self) -> dict[str, Any]:
         values = super().defaults() | {"entropy_weight": {"cifar100": 4.0, "cub": 2.0}.get(self.dataset, 1.0)}
-        if self.is_on_clip:
+        if self.backbone != "dino":
             values["encoder_lr"] = 1e-3  # as docs/methods.md chooses it
         return values
 

@@ -17,6 +17,7 @@ import torch
 from ssr2_vlc.encoders import hub, openai_clip, timm_models
 from ssr2_vlc.encoders.parts import Reading
 from ssr2_vlc.encoders.tower import Tower
+from ssr2_vlc.eval import DINO, KNOWN_WEIGHTS, is_dino_by_name
 from ssr2_vlc.system import UserError
 
 USUAL = Reading()
@@ -52,6 +53,8 @@ def _family(name: str) -> Callable[[str, Reading], dict[str, Tower]]:
         if "/" not in name and _is_timm_name(name):
             return timm_models.load
 
+    if Path(name, "adapter_config.json").exists():
+        raise UserError(f"{name} is a LoRA adapter: give a folder of the merged model, from merge_and_unload().save_pretrained()")
     config = _configuration(name, "config.json")
     is_timm = "architecture" in config
     if name in openai_clip.REPOSITORIES.values():
@@ -142,6 +145,21 @@ def is_clip(name: str, flag: str = "the encoder") -> bool:
     with _loading(name, flag):
         family = _family(name.removeprefix("hf-hub:"))
     return family in (hub.clip, hub.siglip, openai_clip.openai, openai_clip.open_clip_format)
+
+
+def backbone(name: str, reading: Reading = USUAL) -> str:
+    """Which of `settings.BACKBONES` an image encoder is, by its files."""
+    if is_dino_by_name(name):
+        return "dino"
+    with _loading(name, "--image-encoder"):
+        family = _family(name.removeprefix("hf-hub:"))
+    if family in (hub.clip, openai_clip.openai, openai_clip.open_clip_format):
+        return "clip"
+    if family in (hub.dino, timm_models.load):
+        fingerprint = load_tower(name, "image", "--image-encoder", reading).tail.last_block_fingerprint()
+        if KNOWN_WEIGHTS.get(fingerprint[:16]) == DINO:
+            return "dino"
+    return "other"
 
 
 def load_classifier(name: str, flag: str, reading: Reading = USUAL) -> Any:

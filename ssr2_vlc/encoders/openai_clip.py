@@ -125,6 +125,19 @@ def _read(name: str) -> tuple[dict[str, Tensor], bool]:
     return state, "input_resolution" in state  # no other library writes this key
 
 
+def _check_layout(name: str, state: dict[str, Any]) -> None:
+    """A bare state dict does not say what model it is of, and is read by the rules of OpenAI's own."""
+    if "state_dict" in state:
+        cure = "save its state_dict, without any `module.` prefix, as open_clip_pytorch_model.bin in a folder"
+        raise UserError(f"{name} is a training checkpoint: {cure} with the model's open_clip_config.json, and give that folder")
+    if "visual.conv1.weight" not in state:
+        cure = "give the model's hub name or folder, such as timm/vit_base_patch16_224.dino for DINO"
+        raise UserError(f"{name} is not a CLIP in OpenAI's layout, and no other model is read from a bare file: {cure}")
+    if len(state["visual.conv1.weight"]) > 1024:  # from H/14 on, a head is no longer 64 wide
+        cure = "give its hub name, or a folder with it and its open_clip_config.json"
+        raise UserError(f"{name} is wider than OpenAI's models, and does not say how many heads it has: {cure}")
+
+
 def _build(state: dict[str, Tensor], rounded: bool) -> Any:
     """The model, without ever drawing random weights. rounded: its matrices pass through 16 bits, as OpenAI stores them."""
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
@@ -137,6 +150,7 @@ def _build(state: dict[str, Tensor], rounded: bool) -> Any:
 
 def openai(name: str, reading: Reading) -> dict[str, Tower]:
     state, is_openai = _read(name)
+    _check_layout(name, state)
     is_exact = reading.gelu == "exact" and not is_openai
     model = _build(state, rounded=not is_exact)
     if not is_openai and reading.gelu == "auto":

@@ -24,8 +24,10 @@ def load_models(settings: Common) -> Features:
 
 
 def fetch(settings: Common) -> None:
+    """It fails where the command itself would, on a dataset that is missing or laid out wrongly."""
+    if settings.dataset:
+        datasets.three_sets(settings, datasets.load(settings), validates=False)
     features = load_models(settings)
     for source in settings.texts().values():
         if source in rta.LEXICON_SHA256:
             lexicon(features, source)
-    datasets.download(settings)

@@ -8,15 +8,14 @@ import shutil
 import socket
 import tarfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
-from ssr2_vlc import data, rta, system
+from ssr2_vlc import data, files, rta, system
 from ssr2_vlc.data import DataError, MissingData, Split
 from ssr2_vlc.inputs import splits
 from ssr2_vlc.settings import Common
@@ -73,12 +72,12 @@ def _fetch(dataset: str, folder: Path) -> None:
         socket.setdefaulttimeout(before)
 
 
-def _merge(source: Path, root: Path) -> None:
+def _merge(entries: Iterable[Path], root: Path) -> None:
     """No file is lost. An archive that is there stays, and any other file that differs is set aside as NAME.old."""
-    for entry in source.iterdir():
+    for entry in entries:
         target = root / entry.name
         if entry.is_dir() and target.is_dir():
-            _merge(entry, target)
+            _merge(entry.iterdir(), target)
         elif not target.exists():
             entry.replace(target)
         elif not entry.match("*.t*gz") and not filecmp.cmp(entry, target, shallow=False):
@@ -102,7 +101,8 @@ def _download(dataset: str, root: Path) -> None:
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(archive, copy)
             _fetch(dataset, scratch)
-            _merge(scratch, root)
+            own = {Path(spec.layout).parts[0], Path(ARCHIVES[dataset]).parts[0]}  # CUB's archive has an attributes.txt too
+            _merge([entry for entry in scratch.iterdir() if entry.name in own], root)
             return
         except (OSError, RuntimeError, EOFError, tarfile.TarError, zlib.error, http.client.HTTPException) as error:
             if not reused:
@@ -131,9 +131,21 @@ def download(settings: Common) -> None:
 
     if not system.on_first(is_whole):
         root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / f".{dataset}.lock"):  # of runs that start together, one downloads and the others wait
+        lock = files.lock(root / f".{dataset}.lock", wait=True)  # of runs that start together, one downloads
+        assert lock
+        try:
             if not is_whole():
                 _download(dataset, root)
+        finally:
+            lock.release()
+
+
+def _check(settings: Common, split: Split, train: bool) -> None:
+    if fault := data.wrong_size(settings.dataset, len(split.paths), train):
+        system.warn(fault)
+    are_listed = settings.dataset in ("cub", "scars", "aircraft", "pets", "flowers")  # by annotations, and not by their folders
+    if are_listed and (absent := next((path for path in split.paths if not os.path.exists(path)), None)):
+        raise data.missing(settings.dataset, Path(settings.data_root), absent)
 
 
 def load(settings: Common, train: bool = True) -> Split:
@@ -141,7 +153,10 @@ def load(settings: Common, train: bool = True) -> Split:
         download(settings)
     if settings.split:
         return splits.load(Path(settings.split), settings.dataset, Path(settings.data_root), train)
-    return _read(settings, train)
+    split = _read(settings, train)
+    if train or settings.inductive:
+        _check(settings, split, train)
+    return split
 
 
 def in_words(dataset: str, classes: Sequence[str]) -> list[str]:
@@ -172,8 +187,12 @@ def three_sets(settings: Common, split: Split, validates: bool) -> Sets[Split]:
     if settings.inductive:
         return _inductive(settings, split)
     if validates and settings.dataset:
-        with contextlib.suppress(MissingData):
+        try:
             test = load(settings, train=False)
             if (test.labels >= 0).any() and all(not isinstance(x, str) or Path(x).exists() for x in test.sources[:1]):
                 return Sets(split, test, split)
+        except data.UnlabelledTestSplit as error:
+            system.warn(str(error))
+        except MissingData:
+            pass
     return Sets(split, split, split)

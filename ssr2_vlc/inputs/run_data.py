@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ssr2_vlc import system
-from ssr2_vlc.data import DataError, Split
+from ssr2_vlc.data import DataError, Split, wrong_size
 from ssr2_vlc.files import digest
 from ssr2_vlc.inputs import copies
 from ssr2_vlc.inputs.datasets import three_sets
@@ -25,9 +25,16 @@ class RunData:
         self.splits = three_sets(settings, split, validates)
         self.k = _given_k(settings, self.splits.pool)
         self._hashes = hashes
+        self._labelled_before: set[str] = set()
         self.images = self.splits.map(self._images)
         self._as_read = list({id(part): part for part in self.images}.values())
+        self.pool_hash = digest(self.images.pool.hashes, split.old_classes)  # the same for any draw of the labels
+        self.is_official = not wrong_size(settings.dataset, len(split.paths))  # as far as a benchmark's counts can tell
+        if settings.inductive and wrong_size(settings.dataset, len(self.splits.scored.paths), train=False):
+            self.is_official = False
         self._leave_copies_out(settings)
+        if settings.split or settings.dataset == "folder":
+            self._count_labelled_copies()
 
     def _images(self, split: Split) -> Images:
         if self._hashes:
@@ -35,6 +42,14 @@ class RunData:
         else:
             hashes = system.in_shares(lambda some: system.in_threads(content_hash, some, "reading images"), split.sources)
         return Images(split.sources, hashes, torch.from_numpy(split.labels))
+
+    def _count_labelled_copies(self) -> None:
+        pool = self.images.pool
+        labels = pool.labels.tolist()
+        labelled = {content for content, label in zip(pool.hashes, labels, strict=True) if label >= 0}
+        if rows := [row for row, content in enumerate(pool.hashes) if labels[row] < 0 and content in labelled]:
+            found = f"{len(rows):,} of the {labels.count(-1):,} unlabelled images are copies of labelled ones"
+            system.warn(f"{found}, such as {self.splits.pool.paths[rows[0]]}: they flatter the score, so remove them")
 
     def _leave_copies_out(self, settings: Common) -> None:
         """A test image that is in the pool too would flatter the score. A benchmark's few stay, as its protocol has them."""
@@ -65,6 +80,34 @@ class RunData:
             return
         self.splits = self.splits._replace(**{which: rest})
         self.images = self.images._replace(**{which: self._images(rest)})
+
+    def add_earlier_labels(self, hashes: Sequence[str]) -> None:
+        """Of the images that had labels in an earlier stage. They must not be scored as unlabelled."""
+        self._labelled_before = set(hashes)
+        unlabelled = (self.splits.scored.labels < 0).sum()
+        left_out = unlabelled - len(self.scored_rows())
+        if left_out and left_out == unlabelled:
+            raise DataError("every unlabelled image had its label in the --init-from run: give a split with other images")
+        if left_out:
+            system.warn(
+                f"{left_out:,} of the {unlabelled:,} unlabelled images had labels in the --init-from run, and are not scored"
+            )
+
+    def are_unseen(self, images: Images) -> np.ndarray:
+        """Which of these images (N,) have no label, and have had none."""
+        return (images.labels.numpy() < 0) & np.array([content not in self._labelled_before for content in images.hashes])
+
+    def scored_rows(self) -> np.ndarray:
+        if self.splits.scored.truth is None:
+            return np.flatnonzero(self.splits.scored.labels < 0)
+        return np.flatnonzero(self.are_unseen(self.images.scored))
+
+    def labelled_hashes(self) -> list[str]:
+        """Of the images whose labels this run or an earlier stage has seen, in training or in validation."""
+        hashes = set(self._labelled_before)
+        for images in (self.images.pool, self.images.validation):
+            hashes.update(content for content, label in zip(images.hashes, images.labels.tolist(), strict=True) if label >= 0)
+        return sorted(hashes)
 
     def contents(self, listed: Split | None = None) -> dict[str, str]:
         """Hashes that no path enters: of the "images" that are trained on and scored, and of those for "validation".

@@ -3,11 +3,13 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from ssr2_vlc import storage, system
+from ssr2_vlc.encoders import loading
 from ssr2_vlc.features import fetching
 from ssr2_vlc.features.towers import Features
 from ssr2_vlc.inputs import tables
@@ -15,7 +17,7 @@ from ssr2_vlc.inputs.run_data import RunData
 from ssr2_vlc.run import writing
 from ssr2_vlc.run.benchmark import Benchmark
 from ssr2_vlc.run.folder import Folder
-from ssr2_vlc.settings import S
+from ssr2_vlc.settings import BACKBONES, S
 from ssr2_vlc.system import say
 
 NAMED = 30  # known classes, at the start of a run
@@ -35,6 +37,16 @@ def announce(data: RunData, features: Features) -> None:
     if without := [name for name, size in sizes.items() if not size]:
         count = f"{len(without)} old classes have no labelled image, such as {without[0]}"
         system.warn(f"{count}: they are scored as Old, but are discovered like new ones, and their names are arbitrary")
+
+
+def with_backbone(settings: S) -> S:
+    """Where a default depends on the image encoder, it follows the weights, however they are named."""
+    if all(replace(settings, backbone=backbone).defaults() == settings.defaults() for backbone in BACKBONES):
+        return settings
+    try:
+        return settings.on_backbone(loading.backbone(settings.image_encoder, settings.reading))
+    except system.UserError:  # a finished run needs no weights, and any other will report this when it loads them
+        return settings
 
 
 def _conclude(folder: Folder[S]) -> None:
@@ -58,6 +70,7 @@ def open_folder(settings: S, validates: bool = False) -> Iterator[Folder[S]]:
             tables.read_list(Path(settings.vocabulary))  # so that a fault in it is reported before the work
         system.join_processes(system.choose_device(settings.device))
         source = (settings.image_source or Benchmark)(settings, validates)
+        settings = with_backbone(settings)
         with contextlib.closing(Folder(settings, source)) as folder:
             folder.open()
             yield folder

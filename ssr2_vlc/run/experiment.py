@@ -67,6 +67,11 @@ class Run(Generic[S]):
         if settings.init_from:
             self._first_stage = FirstStage(Path(settings.init_from), self.known_classes, self.folder.path)
             self.folder.config["first_stage"] = self._first_stage.described()
+            if self._first_stage.labelled is None and settings.dataset:
+                system.warn(
+                    f"{settings.init_from} has no record of its labelled images: any that are scored here flatter the score"
+                )
+            self._data.add_earlier_labels(self._first_stage.labelled or ())
         self._announce()
 
         self._board: Any = None  # TensorBoard's writer
@@ -199,7 +204,8 @@ class Run(Generic[S]):
     def record_curves(self, epochs: int, z: Modal, clusters: Tensor) -> None:
         """If the run `has_curves`: the pool's unit embeddings and clusters after this many epochs."""
         if system.rank() == 0:
-            scoring.save_for_curves(self.folder.path, epochs, z, clusters, self.pool.labels, self.features.device)
+            unseen = torch.from_numpy(self._data.are_unseen(self.pool))
+            scoring.save_for_curves(self.folder.path, epochs, z, clusters, unseen, self.features.device)
 
     def checkpoint(self, epochs: int) -> None:
         """After this many epochs. The last of them is recorded, unless the method has done that.

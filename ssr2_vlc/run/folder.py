@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock
 from torch import Tensor
 
 from ssr2_vlc import files, source, store, system, upgrade
@@ -25,13 +25,10 @@ _OURS = """checkpoint.safetensors log.jsonl results.json predictions.csv report.
 embeddings.npz label_next.csv conflicts.csv per_class.csv"""
 
 
-def _lock(path: Path) -> FileLock | None:
+def _lock(path: Path) -> BaseFileLock | None:
     """The folder's lock, unless another process has it."""
     path.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
+    if not (lock := files.lock(path / ".lock")):
         return None
     for leftover in path.glob(f".*.{'[0-9a-f]' * 8}.tmp"):  # of a write that a kill cut short
         leftover.unlink()
@@ -58,7 +55,7 @@ def _among_default_folders(identity: Identity) -> Path | None:
     return None
 
 
-def _first_free(default: Path) -> tuple[Path, FileLock | None]:
+def _first_free(default: Path) -> tuple[Path, BaseFileLock | None]:
     """The default folder, or the same with -2, -3… It is locked first, since runs may start together."""
     for number in itertools.count(1):
         path = Path(f"{default}-{number}") if number > 1 else default
@@ -81,7 +78,7 @@ class Folder(Generic[S]):
     def __init__(self, settings: S, images: Benchmark) -> None:
         self.source = images
         self._identity = Identity(settings, images)
-        self._lock: FileLock | None = None
+        self._lock: BaseFileLock | None = None
         self.path = system.on_first(lambda: self._take(settings))
         self.settings = replace(settings, out=str(self.path))
         self.log: list[dict[str, Any]] = []

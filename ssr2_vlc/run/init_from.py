@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
@@ -22,6 +23,18 @@ def _read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A finished run's trained layers, and its results and predictor."""
     result, tensors, predictor = read_finished(folder)
     return section(tensors, "model.best") or section(tensors, "model"), {"result": result, "predictor": predictor}
+
+
+def _labelled_hashes(folder: Path, result: Mapping[str, Any]) -> list[str] | None:
+    """Of the images whose labels a finished run has seen, or its own first stage. None if it kept no record."""
+    if not (folder / "embeddings.npz").exists():
+        return None
+    with np.load(folder / "embeddings.npz") as stored:
+        if "labelled_hashes" in stored:
+            return stored["labelled_hashes"].tolist()
+        if result["settings"].get("inductive"):  # up to format 3, only the scored images were described
+            return None
+        return stored["hashes"][stored["labelled"]].tolist()
 
 
 def fingerprint(folder: Path) -> str:
@@ -47,12 +60,14 @@ class FirstStage:
             self.tensors, self._facts = load(self._copy, "delete it")
         elif (folder / "results.json").exists():
             self.tensors, self._facts = _read(folder)
+            self._facts["labelled"] = _labelled_hashes(folder, self._facts["result"])
         else:
             raise UserError(f"--init-from {folder} is not a finished run: give the folder of a training command that has ended")
         self.result, self.predictor = self._facts["result"], self._facts["predictor"]
         self.settings = recorded(self.result["settings"])
         self.known = cluster_names(self.result)[: self.result["n_old"]]
         self.old_classes = list(old_classes)
+        self.labelled: list[str] | None = self._facts.get("labelled")  # hashes of images
 
     def described(self) -> dict[str, Any]:
         """What tables need to tell whether two first stages differ in more than their seeds."""

@@ -77,10 +77,10 @@ def neighbours(z: Tensor, k: int, rows: Tensor | None = None) -> Tensor:
 
 
 def save_for_curves(
-    folder: Path, epoch: int, z: dict[str, Tensor], clusters: Tensor, labels: Tensor, device: torch.device
+    folder: Path, epoch: int, z: dict[str, Tensor], clusters: Tensor, is_unlabelled: Tensor, device: torch.device
 ) -> None:
     """Write down some unlabelled images' clusters, neighbours among all, and embeddings, to be scored outside the method."""
-    unlabelled = (labels < 0).nonzero()[:, 0]
+    unlabelled = is_unlabelled.nonzero()[:, 0]
     some = sample(len(unlabelled), FOLLOWED)
     measured = unlabelled[sample(len(unlabelled), MEASURED)]
     kept = {"rows": unlabelled[some], "clusters": clusters[unlabelled[some]], "measured": measured}
@@ -129,9 +129,9 @@ def live_scores(folder: Path, board: Any, pool: Split) -> Iterator[None]:
         thread.join()
 
 
-def scores(folder: Path, splits: Sets[Split], outcome: Outcome) -> dict[str, Any]:
-    """The figures of results.json. Where there is a ground truth, this writes per_class.csv and sample.safetensors too."""
-    split, rows = splits.scored, np.flatnonzero(splits.scored.labels < 0)
+def scores(folder: Path, splits: Sets[Split], rows: np.ndarray, outcome: Outcome) -> dict[str, Any]:
+    """The figures of results.json, on these rows. With a ground truth, this writes per_class.csv and sample.safetensors too."""
+    split = splits.scored
     by_rule = outcome.summary.get("k_by_rule", {})
     result: dict[str, Any] = score(split, outcome.answers.clusters[rows], rows) | dict(outcome.summary)
     for key, clusters_without_training in outcome.untrained.items():

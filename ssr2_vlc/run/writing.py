@@ -107,14 +107,16 @@ def finish(folder: Folder[Any], outcome: Outcome) -> None:
 def _write(folder: Folder[Any], outcome: Outcome) -> None:
     settings, source, z = folder.settings, folder.source, outcome.embeddings.scored["image"]
     splits, split = source.data.splits, source.data.splits.scored
-    rows, review = np.flatnonzero(split.labels < 0).tolist(), source.review(folder.path)
-    result = scoring.scores(folder.path, splits, outcome) | folder.config
+    rows, review = source.data.scored_rows(), source.review(folder.path)
+    result = scoring.scores(folder.path, splits, rows, outcome) | folder.config
     result |= {
         "k": outcome.k,
         "k_source": "estimated" if settings.num_classes == "auto" else "given",
         "seed": settings.seed,
         "n_labelled": int((splits.pool.labels >= 0).sum()),
         "n_unlabelled": len(rows),
+        "official": source.data.is_official or bool(settings.split),
+        "pool": source.data.pool_hash,
         "n_skipped": len(review.skipped),
         "scored_on": "the test split" if settings.inductive else "the unlabelled images of the training pool",
         "vocabulary": settings.vocabulary and content_hash(settings.vocabulary),
@@ -146,6 +148,7 @@ def _write(folder: Folder[Any], outcome: Outcome) -> None:
     files.write_csv(folder.path / "label_next.csv", ("path", "label", "guess"), guesses)
 
     arrays = source.arrays(_arrays(source.data, outcome, answers, numbers, settings.inductive))
+    arrays["labelled_hashes"] = np.array(source.data.labelled_hashes())
     with files.writing(folder.path / "embeddings.npz") as stream:
         np.savez(stream, allow_pickle=False, format=FORMAT, **arrays)
     page = report.render(split, answers, z, words, result | {"names": names}, folder.log, review)

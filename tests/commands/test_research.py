@@ -30,7 +30,17 @@ from ssr2_vlc.encoders.tower import Tail
 )
 def test_every_run_writes_the_embeddings_of_all_its_images(script, flags, modalities, count, shared_trainer):
     stored = np.load(shared_trainer(script, *flags.split(), small=True).folder / "embeddings.npz")
-    assert set(stored) == {"format", "paths", "hashes", "clusters", "labelled", "outliers", "stand_ins", *modalities}
+    assert set(stored) == {
+        "format",
+        "paths",
+        "hashes",
+        "clusters",
+        "labelled",
+        "outliers",
+        "stand_ins",
+        "labelled_hashes",
+        *modalities,
+    }
     assert len(set(stored["paths"])) == count
     for modality in modalities:
         np.testing.assert_allclose(np.linalg.norm(stored[modality], axis=1), np.ones(count), atol=1e-5)

@@ -108,6 +108,7 @@ def serving(*answers):
 def cub_archive(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     miniature(tmp_path / "made", "cub", monkeypatch)
+    (tmp_path / "made/attributes.txt").write_text("1 has_bill_shape::curved")  # as the real archive has
     return Path(shutil.make_archive(tmp_path / "cub", "gztar", tmp_path / "made")).read_bytes()
 
 
@@ -124,13 +125,14 @@ def test_runs_that_start_together_download_cub_once(cub_archive, tmp_path, monke
 def test_a_download_loses_none_of_the_user_s_files(download_works, cub_archive, tmp_path, monkeypatch):
     root = tmp_path / "data"
     (root / "CUB_200_2011").mkdir(parents=True)
-    for name in ("CUB_200_2011.tgz", "CUB_200_2011/classes.txt"):
+    for name in ("CUB_200_2011.tgz", "CUB_200_2011/classes.txt", "attributes.txt"):
         (root / name).write_text("mine")
     with serving(cub_archive if download_works else b"another file") as server, contextlib.suppress(DataError):
         monkeypatch.setattr(datasets, "CUB", (server.url + "CUB_200_2011.tgz", hashlib.md5(cub_archive).hexdigest()))
         datasets.load(Settings(dataset="cub", data_root=str(root)))
     assert (root / "CUB_200_2011.tgz").read_text() == "mine" and (root / "CUB_200_2011/images").exists() == download_works
     assert (root / f"CUB_200_2011/classes.txt{'.old' * download_works}").read_text() == "mine"
+    assert (root / "attributes.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize("fault", ["silent", "cut", b"another file"])

@@ -1,0 +1,123 @@
+"""No default gives a wrong score in silence: leaks, benchmarks that are not whole, and learning rates that ruin a backbone."""
+
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from helpers import read_csv, refusal
+from miniatures import miniature
+
+import predict
+from ssr2_vlc import eval as tables
+from ssr2_vlc import files
+from ssr2_vlc.discovery import fitting
+from ssr2_vlc.encoders import loading
+
+
+def labelled_paths(finished):
+    with np.load(finished.folder / "embeddings.npz") as stored:
+        return set(stored["paths"][stored["labelled"]].tolist())
+
+
+def test_images_that_had_labels_in_any_earlier_stage_are_not_scored(train, capsys):
+    first = train("ssr2", "--labelled-share", 0.3)
+    second = train("ssr2", "--init-from", first.folder, "--labelled-share", 0.3, "--split-seed", 1)
+    capsys.readouterr()
+    third = train("ssr2", "--init-from", second.folder, "--labelled-share", 0.3, "--split-seed", 2, "--curves")
+
+    seen = labelled_paths(first) | labelled_paths(second)
+    scored = [row for row in third.predictions if row["path"] not in seen]
+    assert labelled_paths(first) - labelled_paths(second) - labelled_paths(third)
+    assert f"{len(third.predictions) - len(scored)} of the 41 unlabelled images had labels" in capsys.readouterr().err
+    per_class = read_csv(third.folder / "per_class.csv")
+    assert third.results["n_unlabelled"] == len(scored) == sum(int(row["images"]) for row in per_class)
+    right = tables.are_right([row["true_class"] for row in scored], [row["cluster"] for row in scored])
+    assert third.results["all"] == pytest.approx(100 * right.mean()) == third.results["curves"][-1]["all"]
+
+
+def test_unlabelled_copies_of_labelled_images_are_counted(train, colours, tmp_path, capsys):
+    rows = [(file, file.parent.name, file.stem < "4" and file.parent.name < "class3") for file in colours.glob("train/*/*")]
+    rows += [(shutil.copy(colours / f"train/class0/{i}.png", tmp_path), "class0", False) for i in range(2)]
+    files.write_csv(tmp_path / "split.csv", ("path", "class", "labelled"), rows)
+    train("ssr2", "--epochs", 0, data=["--split", tmp_path / "split.csv"])
+    assert "2 of the 38 unlabelled images are copies of labelled ones" in capsys.readouterr().err
+
+
+def test_a_small_copy_of_a_benchmark_is_recorded_as_such(train, tmp_path, monkeypatch, capsys):
+    miniature(tmp_path, "pets", monkeypatch)
+    finished = train("vlc", "--method", "kmeans", "--retriever", "", data=["--dataset", "pets", "--data-root", tmp_path])
+    assert "3,680 images, and --data-root holds 74" in capsys.readouterr().err and not finished.results["official"]
+
+
+@pytest.mark.parametrize("dataset", ["scars", "imagenet100", "folder"])
+def test_fetching_fails_without_the_dataset(dataset, train, tmp_path):
+    told = refusal(train, "ssr2", "--fetch", data=["--dataset", dataset, "--data-root", tmp_path, "--known-classes", 1])
+    assert f"--dataset {dataset} expects" in told
+
+
+def test_a_flat_test_folder_stops_only_the_run_that_is_scored_on_it(train, colours, tmp_path, capsys):
+    shutil.copytree(colours / "train", tmp_path / "data/train")
+    shutil.copytree(colours / "test/class0", tmp_path / "data/test")
+    flat = ["--dataset", "folder", "--data-root", tmp_path / "data", "--known-classes", 3]
+    assert "test/ has no class folders" in refusal(train, "vlc", "--inductive", data=flat)
+    train("vlc", data=flat)
+    assert "test/ has no class folders" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("method", "own", "on_clip"), [("gcd", 0.1, 1e-3), ("cms", 0.05, 1e-3), ("selex", 0.1, 1e-2)])
+def test_a_baseline_s_rate_follows_the_weights(method, own, on_clip, cold, weights, tmp_path, monkeypatch):
+    fingerprint = loading.load_tower(str(weights / "dino"), "image").tail.last_block_fingerprint()
+
+    def rate(encoder, *flags):
+        flags = "--method", method, "--retriever", "", "--image-encoder", weights / encoder, "--train-blocks", 1, *flags
+        return cold("vlc", *flags, "--epochs", 1).results["settings"]["encoder_lr"]
+
+    assert [rate(name) for name in ("clip.pt", "hub-clip", "dinov2", "siglip", "dino")] == [on_clip] * 2 + [1e-3] * 3
+    monkeypatch.setitem(tables.KNOWN_WEIGHTS, fingerprint[:16], tables.DINO)
+    assert rate("dino") == rate("dino", "--preset", "clip") == own
+    assert rate("dino", "--encoder-lr", 0.001) == 0.001
+    assert sorted(tmp_path.glob("run*"))[-1].joinpath("config.json").read_text().count('"encoder_lr": 0.001') == 2  # a change
+
+
+@pytest.mark.slow
+def test_timm_s_dino_is_known_by_its_weights():
+    try:
+        assert loading.backbone("timm/vit_base_patch16_224.dino") == "dino"
+    except loading.UserError:
+        pytest.skip("DINO cannot be downloaded")
+
+
+def test_the_seed_shakes_the_start_s_input_as_much_as_rounding_would(train):
+    with mock.patch.object(fitting, "fit", wraps=fitting.fit) as fit:
+        for seed in (0, 0, 1):
+            train("ssr2", "--start", "clusters", "--epochs", 0, "--seed", seed)
+    first, again, other = (call.args[0] for call in fit.call_args_list)
+    assert torch.equal(first, again)
+    assert (first - other).norm(dim=1).mean() == pytest.approx(0.003 * 2**0.5, rel=0.1)
+
+
+def test_predictions_never_replace_another_run_s(train, colours):
+    first, second = train("ssr2"), train("ssr2", "--seed", 1)
+    flags = [str(first.folder), str(colours / "test/class0/0.png"), "--out", str(second.folder / "predictions.csv")]
+    assert "another run's result" in refusal(predict.main, flags)
+    assert read_csv(second.folder / "predictions.csv") == second.predictions
+
+
+@pytest.mark.parametrize(
+    ("state", "cure"),
+    [
+        ({"cls_token": torch.zeros(1, 1, 8)}, "timm/vit_base_patch16_224.dino"),
+        ({"epoch": 3, "state_dict": {"module.visual.conv1.weight": torch.zeros(1)}}, "is a training checkpoint"),
+        ({"visual.conv1.weight": torch.zeros(1280, 3, 14, 14)}, "how many heads"),
+    ],
+)
+def test_a_file_of_weights_that_cannot_be_read_rightly_says_what_to_give(state, cure, train, tmp_path):
+    torch.save(state, tmp_path / "weights.pth")
+    assert cure in refusal(train, "vlc", "--image-encoder", tmp_path / "weights.pth", "--gelu", "exact")
+
+
+def test_a_lora_folder_says_what_to_give(train, tmp_path):
+    files.write_json(tmp_path / "lora/adapter_config.json", {"peft_type": "LORA"})
+    assert "merge_and_unload" in refusal(train, "vlc", "--image-encoder", tmp_path / "lora")
