@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssr2_vlc import system
-from ssr2_vlc.cluster import BLOCK, SAMPLE, TEMPERATURE, class_means, sample, smooth
-from ssr2_vlc.discovery import fitting
+from ssr2_vlc.cluster import SAMPLE, TEMPERATURE, class_means
+from ssr2_vlc.discovery import fitting, mixture
 from ssr2_vlc.discovery.fitting import Answers, Fit
 from ssr2_vlc.discovery.fusion import Fusion
 from ssr2_vlc.discovery.left_out import left_out_distances, within_classes
-from ssr2_vlc.discovery.space import labelled_rows
+from ssr2_vlc.discovery.space import Graph, labelled_rows
 from ssr2_vlc.features.views import Modal, Views, embeddings
 from ssr2_vlc.inputs import copies
 from ssr2_vlc.inputs.datasets import Sets
@@ -155,25 +155,14 @@ def _variance_share(h: Tensor) -> float:
     return max(0.0, 1 - len(h) * float(h.mean(0).norm() / h.norm()) ** 2)
 
 
-def soft_kmeans(z: Tensor, labels: Tensor, clusters: Tensor, k: int, balance: bool, iterations: int = 5) -> Tensor:
-    """`clusters` (N,) after a few steps of expectation-maximisation on the sphere, with labelled rows held in their classes.
-
-    With `balance`, a bias on the cosines follows Sinkhorn's update towards clusters of equal size.
-    """
-    rows = sample(len(z), max(SAMPLE, 50 * k))
-    unlabelled = z[rows[labels[rows] < 0]]
-    known_means, known_sizes = class_means(z[rows], labels[rows], k)
-    centres, bias = F.normalize(class_means(z, clusters, k)[0], dim=1), z.new_zeros(k)
-    for _ in range(iterations):
-        cosines = unlabelled @ centres.T
-        for _ in range(5):
-            p = ((cosines + bias) / TEMPERATURE).softmax(1)
-            if not balance:
-                break
-            bias = bias - TEMPERATURE * ((p.sum(0) + known_sizes + 1e-3) * k / len(rows)).log()
-        centres = F.normalize(p.T @ unlabelled + known_means * known_sizes[:, None] + 1e-6 * centres, dim=1)
-    nearest_centre = torch.cat([(block @ centres.T + bias).argmax(1) for block in z.split(BLOCK)])
-    return torch.where(labels >= 0, labels, nearest_centre)
+def polished(z: Tensor, labels: Tensor, clusters: Tensor, k: int, uses: dict[str, bool]) -> Tensor:
+    """The clusters (N,) of unit rows z after discover.py's expectation-maximisation, which takes a large set in random parts."""
+    clusters = clusters.clone()
+    order = torch.randperm(len(z), generator=torch.Generator().manual_seed(0))
+    for rows in order.tensor_split(math.ceil(len(z) / max(SAMPLE, 50 * k))):
+        graph, none_held = Graph(z[rows], uses["smooth"]), torch.full_like(rows, -1)
+        clusters[rows] = mixture.polish(graph, labels[rows], clusters[rows], k, none_held, uses["balance"]).clusters
+    return clusters
 
 
 def _affinity_to_inherited(classifier: Any, inherited: list[int], z: Tensor, clusters: Tensor) -> Tensor:
@@ -252,13 +241,8 @@ class Teacher:
         """The clusters (N,), brought up to date on both modalities' embeddings, for both of them."""
         z, k = self.views.images.pool.embed(self.model, then=embeddings), self.run.number_of_classes()
 
-        def update() -> Tensor:
-            rows = self._fusion(z)(z)
-            if self.uses["smooth"]:
-                rows = smooth(rows, k)
-            return soft_kmeans(rows, self.run.pool.labels, self.model.teacher.cpu(), k, self.uses["balance"])
-
-        clusters = system.on_first(update)
+        rows = self._fusion(z)(z)
+        clusters = system.on_first(lambda: polished(rows, self.run.pool.labels, self.model.teacher.cpu(), k, self.uses))
         self.model.teacher.copy_(clusters)
         return dict.fromkeys(z, clusters)
 

@@ -60,7 +60,8 @@ def test_balancing_evens_the_clusters_out():
     """Two classes of 30 and 70 along an arc."""
     angles = torch.cat([torch.linspace(0, 0.3, 30), torch.linspace(0.6, 0.9, 70)])
     z, start = torch.stack([angles.cos(), angles.sin()], 1), (angles > 0.45).long()
-    free, balanced = (adaptive.soft_kmeans(z, torch.full((100,), -1), start, 2, balance, 30) for balance in (False, True))
+    labels = torch.full((100,), -1)
+    free, balanced = (adaptive.polished(z, labels, start, 2, {"smooth": False, "balance": flag}) for flag in (False, True))
     assert torch.equal(free, start)
     assert 38 <= (balanced == 0).sum() <= 50 and torch.equal(balanced, balanced.sort().values)  # the border moves along the arc
 
