@@ -105,12 +105,14 @@ def save_clip(file, layers):
     torch.save(state | {"input_resolution": torch.tensor(32)}, file)  # the key that marks OpenAI's
 
 
-def paint(file, colour, rng):
+def paint(file, colour, rng, spots=0):
     """A noisy colour. Noise has so many dimensions that a class's photos are all about equally far apart, under any random
-    encoder, and none is an outlier or a near-duplicate by chance.
+    encoder, and none is an outlier or a near-duplicate by chance. Spots keep photos apart where JPEG would smooth the noise.
     """
     file.parent.mkdir(parents=True, exist_ok=True)
     pixels = np.array(COLOURS[colour % 6]) + rng.normal(0, 20, (40, 48, 3))
+    for top, left in rng.integers(0, (32, 40), (spots, 2)):
+        pixels[top : top + 8, left : left + 8] = 255 - np.array(COLOURS[colour % 6])
     Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file)
     return file
 

@@ -43,7 +43,7 @@ def test_every_example_runs(train, colours, tmp_path):
         ("mine.py", "                optimizer.zero_grad()", term, 16),
         ("mine.py", "\n        for epoch in", optimizer, 8),
         ("ssr2_vlc/features/towers.py", "        for note in tower.notes", lora, 8),
-        ("data.py", "class MissingData(", dataset, 0),
+        ("data.py", "def missing(", dataset, 0),
     ]:
         edit(code / file, line, textwrap.indent(example, " " * depth) + line)
     photos = sorted(colours.glob("train/*/*"))

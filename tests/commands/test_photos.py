@@ -26,10 +26,10 @@ def home(tmp_path_factory):
     root, rng = tmp_path_factory.mktemp("home"), np.random.default_rng(0)
     for c, (name, count) in enumerate(zip(NAMES, [1, 4, 12], strict=True)):
         for i in range(count):
-            paint(root / "sorted" / name / f"2024/{i}.JPG", c, rng)
+            paint(root / "sorted" / name / f"2024/{i}.JPG", c, rng, spots=1)
     for c in range(5):
         for i, suffix in enumerate([".png", ".webp", ".JPG", ".tiff", ".bmp"]):
-            paint(root / f"inbox/été {c}, <i>/IMG {i % 2}{suffix}", c, rng)
+            paint(root / f"inbox/été {c}, <i>/IMG {i % 2}{suffix}", c, rng, spots=1)
     for name in ["inbox/.DS_Store", "inbox/._IMG.JPG", "sorted/.DS_Store", "inbox/notes.txt", "inbox/broken.jpg"]:
         (root / name).write_text("junk")
     (root / "inbox/gone.jpg").symlink_to(root / "nowhere")
@@ -166,8 +166,6 @@ def test_predict_in_a_new_process_from_a_moved_folder(sorted_home, home, tmp_pat
     flags = [moved, home / "inbox", "--out", tmp_path / "again.csv", "--cache-dir", tmp_path / "empty", "--device", "cpu"]
     succeed(command("predict", flags))
     for again, row in zip(read_csv(tmp_path / "again.csv"), sorted_home.predictions, strict=True):
-        if "/sorted/" in row["duplicate_of"]:  # predict.py is not given the labelled photo that this one followed
-            row = row | {"duplicate_of": "", "confidence": again["confidence"]}
         assert again | {"confidence": float(again["confidence"])} == row | {
             "confidence": pytest.approx(float(row["confidence"]), abs=1e-3)
         }
