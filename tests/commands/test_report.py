@@ -634,7 +634,7 @@ def test_the_focus_is_never_lost_and_never_lands_on_another_button(tabs, unchang
     keys.press("Enter")
     assert report.focused() == "Split…"
     keys.press("Enter")
-    assert "that leave" in page.inner_text("#ask")
+    assert "that leave" in page.inner_text("#ask[open]")
     keys.press("Escape")
 
     photo = report.card("class3/0.png").locator("figure").nth(1)

@@ -242,6 +242,8 @@ def test_the_same_command_gives_the_released_losses_and_weights(commit, case, re
     stored, as_released = releases(commit), ["--preprocessing", "own"] * (commit != "881b81b")
     if commit == "effd5d1" and case in ("vlc", "vlc-inductive"):
         as_released += ["--lr", 0.1, "--encoder-lr", 0.1, "--residual", "off"]
+    if case in ("gcd", "simgcd", "cms"):  # they took DINO's rate on a CLIP that was given as a file
+        as_released += ["--encoder-lr", 0.05 if case == "cms" else 0.1]
     if case == "ssr2-clip" and commit != "881b81b":
         as_released += ["--start", "random"]
     ours = stored.train_again(case, tmp_path / "run", "--gelu", "quick", *as_released)
@@ -261,7 +263,8 @@ def test_a_released_run_is_found_finished_and_gives_what_it_gave(commit, case, r
     assert_same_predictions(tmp_path / "new.csv", f"{folder}.csv")
     capsys.readouterr()
     tables.main([str(folder), "--columns", "all", "--format", "csv"])
-    assert capsys.readouterr().out.endswith(f",{result['n_unlabelled']},{result['all']:.10g},\n")
+    note = ",1 collapsed" if result.get("collapsed") else ""
+    assert capsys.readouterr().out.endswith(f",{result['n_unlabelled']},{result['all']:.10g},{note}\n")
 
 
 @pytest.mark.parametrize(
