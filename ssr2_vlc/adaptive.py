@@ -172,21 +172,24 @@ def _affinity_to_inherited(classifier: Any, inherited: list[int], z: Tensor, clu
     return logits * torch.isin(torch.arange(k), torch.tensor(inherited))
 
 
-def _shaken(run: Run[Any], x: Tensor) -> Tensor:
-    """The pool's unit rows (N, d), moved by the seed about as far as bf16's rounding moves them. Copies move alike.
+def _shaken(run: Run[Any], z: Modal) -> Modal:
+    """The pool's unit embeddings, moved by the seed about as far as bf16's rounding moves them. Copies move alike.
 
     Rounding alone changes the clustering's score by points, and the seeds' spread should show that.
     """
     distinct, rows = np.unique(run.pool.hashes, return_inverse=True)
-    noise = torch.randn(len(distinct), x.shape[1], generator=torch.Generator().manual_seed(run.settings.seed))
-    return x + ROUNDING * F.normalize(noise, dim=1)[rows]
+    generator, shaken = torch.Generator().manual_seed(run.settings.seed), {}
+    for modality, x in z.items():
+        noise = torch.randn(len(distinct), x.shape[1], generator=generator)
+        shaken[modality] = x + ROUNDING * F.normalize(noise, dim=1)[rows]
+    return shaken
 
 
 def start_from_clusters(run: Run[Any], model: Any, views: Views, fusion_of: Callable[[Modal], Fusion] = Fusion.of) -> Fit:
     """Cluster the model's embeddings side by side, and turn its `classifiers` to the clusters, whose score is the `start`."""
     z = views.through(model, embeddings)
     fusion = fusion_of(z.pool)
-    fit = _fit(run, _shaken(run, fusion(z.pool)), run.number_of_classes())
+    fit = _fit(run, fusion(_shaken(run, z.pool)), run.number_of_classes())
     if run.inherited:
         classifier, inherited = model.classifiers["image"], run.inherited["image"]
         affinity = _affinity_to_inherited(classifier, inherited, z.pool["image"], fit.answers.clusters)

@@ -12,7 +12,7 @@ from miniatures import miniature
 import predict
 from ssr2_vlc import eval as tables
 from ssr2_vlc import files
-from ssr2_vlc.discovery import fitting
+from ssr2_vlc.discovery.fusion import Fusion
 from ssr2_vlc.encoders import loading
 
 
@@ -90,10 +90,12 @@ def test_timm_s_dino_is_known_by_its_weights():
 
 
 def test_the_seed_shakes_the_start_s_input_as_much_as_rounding_would(train):
-    with mock.patch.object(fitting, "fit", wraps=fitting.fit) as fit:
-        for seed in (0, 0, 1):
+    def clustered(seed):
+        with mock.patch.object(Fusion, "__call__", autospec=True, side_effect=Fusion.__call__) as fusing:
             train("ssr2", "--start", "clusters", "--epochs", 0, "--seed", seed)
-    first, again, other = (call.args[0] for call in fit.call_args_list)
+        return fusing.call_args_list[0].args[1]["image"]
+
+    first, again, other = map(clustered, (0, 0, 1))
     assert torch.equal(first, again)
     assert (first - other).norm(dim=1).mean() == pytest.approx(0.003 * 2**0.5, rel=0.1)
 
