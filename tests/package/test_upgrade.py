@@ -188,7 +188,8 @@ def released_views(monkeypatch):
 
 @pytest.fixture
 def released_rounding(monkeypatch):
-    """Folding changes the last bit, which many epochs magnify."""
+    """Folding changes the last bit, which many epochs magnify. Nor did the releases shake the start from clusters."""
+    monkeypatch.setattr("ssr2_vlc.adaptive.ROUNDING", 0)
     monkeypatch.setattr(Block, "fold_quick_gelu", lambda block: None)
     add = losses.MostConfident.add
     monkeypatch.setattr(losses.MostConfident, "add", lambda self, logits: add(self, eval(UNTIED)(logits)))
