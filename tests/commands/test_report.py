@@ -628,6 +628,8 @@ def test_a_run_that_is_reviewed_to_the_last_photo_can_be_exported(first, tabs):
 
 
 def test_the_focus_is_never_lost_and_never_lands_on_another_button(tabs, unchanged):
+    while tabs.free:  # in Firefox only a new tab is sure to have the window's focus, without which Enter presses no button
+        tabs.free.pop().close()
     report = Page(tabs, unchanged)
     page, keys = report.page, report.page.keyboard
     report.card("class2/0.png").get_by_role("button", name="Split").focus()
