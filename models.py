@@ -82,11 +82,15 @@ class Classifier(nn.Module):
             yield self(block.to(self.weight.device))
 
 
+def weighted_votes(logits: Mapping[str, Tensor], trust: Mapping[str, float], temperature: float) -> Tensor:
+    """Σₘ trustₘ·softmax(logitsₘ/τ) (n, K), over the modalities' logits (n, K)."""
+    return torch.stack([trust[modality] * (x / temperature).softmax(1) for modality, x in logits.items()]).sum(0)
+
+
 def confidence(logits: Mapping[str, Tensor], classes: Tensor, trust: Mapping[str, float] | None = None) -> Tensor:
     """Σₘ trustₘ·softmax(logitsₘ/0.04) at each row's class (n,). By default the modalities, each (n, K), count alike."""
     trust = trust or dict.fromkeys(logits, 1 / len(logits))
-    weighted = [trust[modality] * (x / 0.04).softmax(1) for modality, x in logits.items()]
-    return torch.stack(weighted).sum(0).gather(1, classes[:, None])[:, 0]
+    return weighted_votes(logits, trust, 0.04).gather(1, classes[:, None])[:, 0]
 
 
 def vote(
@@ -97,8 +101,7 @@ def vote(
     classes, confidences = [], []
     for blocks in zip(*(classifiers[modality].in_blocks(z[modality]) for modality in z), strict=True):
         logits = dict(zip(z, blocks, strict=True))
-        weighted = [trust[modality] * (x / temperature).softmax(1) for modality, x in logits.items()]
-        classes.append(torch.stack(weighted).sum(0).argmax(1))
+        classes.append(weighted_votes(logits, trust, temperature).argmax(1))
         confidences.append(confidence(logits, classes[-1], trust))
     return torch.cat(classes).cpu(), torch.cat(confidences).cpu()
 

@@ -24,6 +24,7 @@ from ssr2_vlc.discovery.space import Graph, labelled_rows
 from ssr2_vlc.features.views import Modal, Views, embeddings
 from ssr2_vlc.inputs import copies
 from ssr2_vlc.inputs.datasets import Sets
+from ssr2_vlc.models import weighted_votes
 from ssr2_vlc.run import endings
 from ssr2_vlc.run.experiment import Run
 from ssr2_vlc.run.outcome import Outcome
@@ -237,8 +238,7 @@ class Teacher:
 
     def predict(self, logits: Modal) -> Tensor:
         """The classifiers' vote (n,), for the curves. Trust weighs only a vote that is sharp."""
-        votes = [self.trust[modality] * (x / TEMPERATURE).softmax(1) for modality, x in logits.items()]
-        return torch.stack(votes).sum(0).argmax(1)
+        return weighted_votes(logits, self.trust, TEMPERATURE).argmax(1)
 
     def pseudo_labels(self) -> Modal:
         """The clusters (N,), brought up to date on both modalities' embeddings, for both of them."""

@@ -251,11 +251,13 @@ class Common:
     def text_files(self) -> list[str]:
         return [source for source in (*self.texts().values(), self.split) if os.path.isabs(source)]
 
+    def _all_defaults(self) -> dict[str, Any]:
+        return {each.name: each.default for each in fields(self)} | self.defaults()
+
     def on_backbone(self, backbone: str) -> Self:
         """With the defaults that depend on it."""
         known = replace(self, backbone=backbone)
-        plain: dict[str, Any] = {each.name: each.default for each in fields(self)}
-        before, after = plain | self.defaults(), plain | known.defaults()
+        before, after = self._all_defaults(), known._all_defaults()
         follow = [name for name in self.flags() if name not in self.given and getattr(self, name) == before[name]]
         return replace(known, **{name: after[name] for name in follow if after[name] != before[name]})
 
@@ -282,7 +284,7 @@ class Common:
 
     def changes(self) -> dict[str, Any]:
         """The settings that differ from their defaults, apart from the method, the data and the seed."""
-        plain = {each.name: each.default for each in fields(self)} | self.defaults()
+        plain = self._all_defaults()
         return {name: value for name, value in self.identity().items() if value != plain[name] and name not in _NOT_CHANGES}
 
 

@@ -29,9 +29,7 @@ class RunData:
         self.images = self.splits.map(self._images)
         self._as_read = list({id(part): part for part in self.images}.values())
         self.pool_hash = digest(self.images.pool.hashes, split.old_classes)  # the same for any draw of the labels
-        self.is_official = not wrong_size(settings.dataset, len(split.paths))  # as far as a benchmark's counts can tell
-        if settings.inductive and wrong_size(settings.dataset, len(self.splits.scored.paths), train=False):
-            self.is_official = False
+        self.is_official = _is_official(settings, split, self.splits.scored)
         self._leave_copies_out(settings)
         if settings.split or settings.dataset == "folder":
             self._count_labelled_copies()
@@ -128,6 +126,15 @@ class RunData:
         split, parts = (listed, [self._images(listed)]) if listed else (self.splits.pool, self._as_read)
         images = [(part.hashes, part.labels.tolist()) for part in parts]
         return digest(images, list(map(content_hash, text_files)), split.paths, split.old_classes)
+
+
+def _is_official(settings: Common, pool: Split, scored: Split) -> bool:
+    """False for a benchmark that has other numbers of images than it should. A split file may list any."""
+    if settings.split:
+        return True
+    if settings.inductive and wrong_size(settings.dataset, len(scored.paths), train=False):
+        return False
+    return not wrong_size(settings.dataset, len(pool.paths))
 
 
 def _are_copies(paths: Sequence[str], others: Sequence[str]) -> np.ndarray:

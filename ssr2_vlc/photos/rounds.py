@@ -174,9 +174,9 @@ class Round(Benchmark):
 
     def predictions(self, table: Table) -> Table:
         """The rows of predictions.csv, from one for each photo. A further file of a photo is a duplicate of its first."""
-        is_unlabelled = (self.split.labels < 0) & ~self.junk.numpy()
         if not self.photos:
-            return [table[row] for row in np.flatnonzero(is_unlabelled)]
+            return super().predictions(table)
+        is_unlabelled = (self.split.labels < 0) & ~self.junk.numpy()
         rows, found = self.photos.rows(), []
         from_elsewhere = [self.split.paths[row] for row in self.photos.from_elsewhere() if is_unlabelled[row]]
         for path in [*self.photos.inbox(), *from_elsewhere]:

@@ -115,7 +115,7 @@ def _write(folder: Folder[Any], outcome: Outcome) -> None:
         "seed": settings.seed,
         "n_labelled": int((splits.pool.labels >= 0).sum()),
         "n_unlabelled": len(rows),
-        "official": source.data.is_official or bool(settings.split),
+        "official": source.data.is_official,
         "pool": source.data.pool_hash,
         "n_skipped": len(review.skipped),
         "scored_on": "the test split" if settings.inductive else "the unlabelled images of the training pool",
