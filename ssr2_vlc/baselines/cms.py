@@ -39,7 +39,7 @@ class Settings(settings.Common):
         if self.dataset.startswith(("cifar", "imagenet")):
             values |= {"lr": 0.01, "encoder_lr": 0.01, "lr_floor": 0.001, "temperature": 0.3}
         if self.backbone != "dino":
-            values["encoder_lr"] = 1e-3  # as docs/methods.md chooses it
+            values["encoder_lr"] = 1e-2 if self.backbone == "siglip" else 1e-3  # as docs/methods.md chooses it
         return values
 
 

@@ -21,6 +21,16 @@ from ssr2_vlc.run import endings, experiment
 from ssr2_vlc.settings import flag
 
 WARM_UP = 11  # with SSR²'s loss: the epoch, counted from 0, from which unlabelled images are compressed
+ENTROPY_WEIGHTS = {  # those of its code. docs/methods.md chooses the default, for other datasets
+    "cifar10": 1.0,
+    "cifar100": 4.0,
+    "imagenet100": 1.0,
+    "imagenet1k": 1.0,
+    "cub": 2.0,
+    "scars": 1.0,
+    "aircraft": 1.0,
+    "herbarium19": 1.0,
+}
 
 
 @dataclass(frozen=True)
@@ -31,14 +41,16 @@ class Settings(settings.Common):
     student_temperature: float = flag(0.1, "the student's temperature in self-distillation", least=1e-3)
     teacher_start: float = flag(0.07, "the teacher's temperature at epoch 0", least=1e-3)
     teacher_end: float = flag(0.04, "the teacher's temperature from epoch 29", least=1e-3)
-    entropy_weight: float = flag(1.0, "the weight of the entropy term, which keeps all classes in use")
+    entropy_weight: float = flag(2.0, "the weight of the entropy term, which keeps all classes in use")
     image_encoder: str = "facebook/dino-vitb16"
     preprocessing: str = "crop"
 
     def defaults(self) -> dict[str, Any]:
-        values = super().defaults() | {"entropy_weight": {"cifar100": 4.0, "cub": 2.0}.get(self.dataset, 1.0)}
+        values = super().defaults()
+        if self.dataset in ENTROPY_WEIGHTS:
+            values["entropy_weight"] = ENTROPY_WEIGHTS[self.dataset]
         if self.backbone != "dino":
-            values["encoder_lr"] = 1e-3  # as docs/methods.md chooses it
+            values["encoder_lr"] = 1e-2 if self.backbone == "siglip" else 1e-3  # as docs/methods.md chooses it
         return values
 
     def idle(self) -> list[tuple[bool, str, str]]:
