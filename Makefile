@@ -1,6 +1,7 @@
 PYTHON ?= python3
 SEEDS ?= 0
 PYTEST = .venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+FLOWERS = .venv/bin/python train_ssr2.py --preset clip --dataset flowers
 IS_RECENT = import sys; sys.version_info >= (3, 11) or sys.exit("error: this needs Python 3.11 or later: give one, as in make PYTHON=python3.12")
 
 .PHONY: install test test-slow demo reproduce lint
@@ -18,9 +19,10 @@ demo: .venv/installed
 
 reproduce: .venv/installed
 	for seed in $(SEEDS); do \
-	  .venv/bin/python train_ssr2.py --preset clip --dataset flowers --name ssr2-clip --seed $$seed $(FLAGS) || exit; \
+	  $(FLOWERS) --seed $$seed --name ssr2-clusters $(FLAGS) || exit; \
+	  $(FLOWERS) --seed $$seed --name ssr2-released --start random --epochs 200 $(FLAGS) || exit; \
 	done
-	.venv/bin/python eval.py runs/ssr2-clip-flowers-seed*
+	.venv/bin/python eval.py runs/ssr2-released-flowers-seed* runs/ssr2-clusters-flowers-seed* --columns all,old,new,retriever_baseline.all
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -433,7 +433,7 @@ def seeds_note(runs: Sequence[Result], column: str) -> str:
     notes = []
     if (count := len(_values(runs, column))) < len(runs):
         notes.append(f"{count} of {len(runs)} seeds")
-    is_untrained = column.startswith(("baseline", "image_baseline", "start", "measures.frozen"))
+    is_untrained = column.startswith(("baseline", "image_baseline", "retriever_baseline", "start", "measures.frozen"))
     if column.split(".")[-1] in HIGHER_IS_BETTER and not is_untrained:
         collapsed = sum(bool(run.get("collapsed")) for run in runs)
         notes += [f"{collapsed} collapsed"] * (collapsed > 0)

@@ -28,7 +28,7 @@ from ssr2_vlc.models import Classifier
 from ssr2_vlc.parsing import parse
 from ssr2_vlc.run import endings, experiment
 from ssr2_vlc.run.experiment import Run
-from ssr2_vlc.settings import flag
+from ssr2_vlc.settings import SIGLIP_2, flag
 
 WARM_UP = 11  # the epoch, counted from 0, from which text teaches image and unlabelled images are compressed
 MUTUAL = 16  # and from which image teaches text too
@@ -90,6 +90,8 @@ class Settings(adaptive.Settings):
             values |= {"teacher_start": 0.07, "teacher_end": 0.04}
         if (self.method, self.dataset) == ("textgcd", "cifar10"):
             values["student_temperature"] = 0.1
+        if self.preset == "clip":
+            values["retriever"] = SIGLIP_2  # the method scores about what its retriever knows, and this one is near H/14
         if self.preset == "small":
             values |= {"tags": "wordnet", "attributes": "wordnet", "num_tags": 3, "num_attributes": 1}
         if self.recipe == "adaptive":

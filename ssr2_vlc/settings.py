@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, get_type_hints
 
 from ssr2_vlc.data import DATASETS
-from ssr2_vlc.encoders.parts import Reading
+from ssr2_vlc.encoders.parts import SIGLIP_2, Reading
 from ssr2_vlc.eval import DINO
 from ssr2_vlc.rta import LEXICON_SHA256
 
 CACHE_DIR = "~/.cache/gcd"
-SIGLIP_2 = "google/siglip2-base-patch16-224"
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "clip": {"image_encoder": "ViT-B/16", "text_encoder": "ViT-B/16", "retriever": "backbone", "views": 1, "typos": 1},
@@ -44,7 +43,7 @@ PHOTO_FLAGS = ("labelled", "unlabelled", "previous", "vocabulary", "export", "ex
 STEP_FLAGS = "train_blocks batch_size views jitter lr encoder_lr cosine_encoder momentum weight_decay"
 _NOT_CHANGES = ("method", "dataset", "seed", "data_root", "labelled", "unlabelled")  # never listed among a run's changes
 _PATHS = "data_root labelled unlabelled vocabulary cache_dir export out old_classes init_from previous split"
-BACKBONES = ("dino", "clip", "other")  # "dino" is its ViT-B/16, for which most papers chose their learning rates
+BACKBONES = ("dino", "clip", "siglip", "other")  # "dino" is its ViT-B/16, for which most papers chose their learning rates
 K_RULES = ("silhouette", "accuracy")
 _PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 _FRAMINGS = ("own", "whole", "crop", "standard")

@@ -166,14 +166,11 @@ def test_every_published_row_of_our_methods_is_reached_by_its_flags():
     ("flags", "expected"),
     [
         ("flowers", "93.5 ± 0.4 / 93.3 ± 0.8 / 93.9 ± 1.0 (SSR² A.6)"),
-        ("flowers --preset clip", "90.1 (SSR² B.10)"),
+        ("flowers --preset clip --retriever backbone", "90.1 (SSR² B.10)"),
         ("flowers --retriever timm/vit_large_patch14_clip_224.openai", "92.4 (SSR² B.10)"),
         ("flowers --preset clip --retriever ViT-L/14 --alignment clip", "91.8 (SSR² B.10)"),
         ("flowers --preset clip --retriever ViT-L/14 --representation contrastive", "91.8 (SSR² B.9, with the H/14 retriever)"),
-        (
-            "flowers --preset clip --retriever google/siglip2-base-patch16-224",
-            "93.5 ± 0.4 / 93.3 ± 0.8 / 93.9 ± 1.0 (SSR² A.6, with the H/14 retriever)",
-        ),
+        ("flowers --preset clip", "93.5 ± 0.4 / 93.3 ± 0.8 / 93.9 ± 1.0 (SSR² A.6, with the H/14 retriever)"),
         ("flowers --representation none", "-"),
         ("flowers --representation none --encoder-lr 0", "87.4 (SSR² B.9)"),
         ("flowers --encoder-lr 0", "-"),

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ssr2_vlc.encoders import hub, openai_clip, timm_models
-from ssr2_vlc.encoders.parts import Reading
+from ssr2_vlc.encoders.parts import SIGLIP_2, Reading
 from ssr2_vlc.encoders.tower import Tower
 from ssr2_vlc.eval import DINO, KNOWN_WEIGHTS, is_dino_by_name
 from ssr2_vlc.system import UserError
@@ -108,8 +108,10 @@ def _loading(name: str, flag: str, wanted: str = "a model that docs/backbones.md
             cure = f"check the name and the network, or use --fetch where there is one, or give {flag} a local copy"
         else:
             cure = f"give {flag} {wanted}"
-        if flag == "--retriever" and name != "ViT-L/14":
-            cure += ", or give --retriever ViT-L/14"
+        if flag == "--retriever" and name != SIGLIP_2:
+            cure += f", or give --retriever {SIGLIP_2}"
+        elif flag == "--retriever":
+            cure += ", or give --retriever backbone"
         else:
             cure += ", or use --preset siglip or --preset small"
         raise UserError(f"cannot load {flag} {name} ({reason}): {cure}") from error
@@ -147,15 +149,29 @@ def is_clip(name: str, flag: str = "the encoder") -> bool:
     return family in (hub.clip, hub.siglip, openai_clip.openai, openai_clip.open_clip_format)
 
 
+def _architecture(name: str) -> str:
+    """What a model's files call it, such as "siglip" or "vit_base_patch16_clip_224"."""
+    family, name = _family(name), name.removeprefix("timm:")
+    if family is openai_clip.openai:
+        return "clip"
+    if family is openai_clip.open_clip_format:
+        return _configuration(name, "open_clip_config.json")["model_cfg"]["vision_cfg"].get("timm_model_name") or "clip"
+    if family is timm_models.load and "/" not in name and not os.path.isdir(name):
+        return name
+    config = _configuration(name, "config.json")
+    return config.get("architecture") or config["model_type"]
+
+
 def backbone(name: str, reading: Reading = USUAL) -> str:
     """Which of `settings.BACKBONES` an image encoder is, by its files."""
     if is_dino_by_name(name):
         return "dino"
     with _loading(name, "--image-encoder"):
-        family = _family(name.removeprefix("hf-hub:"))
-    if family in (hub.clip, openai_clip.openai, openai_clip.open_clip_format):
-        return "clip"
-    if family in (hub.dino, timm_models.load):
+        architecture = _architecture(name.removeprefix("hf-hub:")).partition(".")[0]
+    for family in ("clip", "siglip"):
+        if family in architecture.split("_"):
+            return family
+    if architecture in ("vit", "vit_base_patch16_224"):  # only its weights tell DINO from any other ViT
         fingerprint = load_tower(name, "image", "--image-encoder", reading).tail.last_block_fingerprint()
         if KNOWN_WEIGHTS.get(fingerprint[:16]) == DINO:
             return "dino"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ssr2_vlc.encoders.tower import Block, Framing, PoolingHead, Tail, Tower, Trunk
 
 IMAGENET_COLOURS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+SIGLIP_2 = "google/siglip2-base-patch16-224"
 CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 RESAMPLING = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}  # Pillow's numbers
 

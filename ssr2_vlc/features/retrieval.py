@@ -30,6 +30,7 @@ class Vocabulary(NamedTuple):
     keys: Tensor  # (m, d): the entries' unit embeddings
     queries: Tensor  # (n, d): those of some scored images, in the same space
     rows: Tensor | slice = slice(None)  # which images those are
+    pool_queries: Tensor | None = None  # the pool's, if the retriever is another model than the image encoder
 
 
 class Prompting(NamedTuple):
@@ -75,20 +76,21 @@ def _check_dropped(class_names: Sequence[str], removed: int) -> None:
         raise UserError(f"--drop-class-names finds no class's name in the text, not even {class_names[0]!r}: leave it out")
 
 
-def _vocabulary(retriever: Retriever, queries: Tensor, entries: list[str] | None = None) -> Vocabulary:
+def _vocabulary(retriever: Retriever, queries: Sets[Tensor], entries: list[str] | None = None) -> Vocabulary:
     """Of --vocabulary if that is given, and otherwise of the run's own `entries`, or of WordNet's nouns if it has none."""
     source = retriever.features.settings.vocabulary
     if source or entries is None:
-        entries = retriever.shortlist(lexicon(retriever.features, source or "wordnet"), queries, 4)
-    return Vocabulary(entries, retriever.keys(entries).cpu(), queries)
+        entries = retriever.shortlist(lexicon(retriever.features, source or "wordnet"), queries.scored, 4)
+    pool_queries = None if retriever.is_image_encoder else queries.pool
+    return Vocabulary(entries, retriever.keys(entries).cpu(), queries.scored, pool_queries=pool_queries)
 
 
-def candidate_names(features: Features, images: Images) -> Vocabulary | None:
+def candidate_names(features: Features, images: Sets[Images]) -> Vocabulary | None:
     """For a method with no text of its own: WordNet's nouns or --vocabulary, if it has a --retriever."""
     if not features.settings.retriever:
         return None
     retriever = Retriever(features)
-    return _vocabulary(retriever, retriever.queries(images))
+    return _vocabulary(retriever, images.without_validation().map(retriever.queries))
 
 
 def nearest_prompts(
@@ -141,7 +143,7 @@ class RetrievedText:
             return nearest_prompts(retriever, tower, part, prompting, self.lexicons, typos)
 
         self.prompts = queries.map(prompts)
-        self.vocabulary = _vocabulary(retriever, queries.scored, tags)
+        self.vocabulary = _vocabulary(retriever, queries, tags)
 
 
 class Words:
@@ -179,6 +181,6 @@ class Words:
 
         self.memory = retriever.shortlist(allowed, self.queries.pool, count)
         self.keys = retriever.keys(self.memory)
-        self.vocabulary = _vocabulary(retriever, self.queries.scored, self.memory)
+        self.vocabulary = _vocabulary(retriever, self.queries, self.memory)
         means = self.queries.without_validation().map(lambda queries: rta.mean_words(queries, self.keys, count))
         self.frozen = frozen.map(lambda z, t: z | {"text": t}, means)  # with the mean of each image's nearest words

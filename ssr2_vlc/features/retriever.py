@@ -124,10 +124,13 @@ class Retriever:
         return self.features.cached(pixels, self.query, Store(self.features.cache_dir, "queries", *key), kept, "retrieval")
 
     @property
+    def is_image_encoder(self) -> bool:
+        return self._weights[0] == self.features.weights.get("image_encoder")
+
+    @property
     def shares_trunk(self) -> bool:
         """Whether it can read the image encoder's tokens."""
-        features = self.features
-        return self._weights[0] == features.weights.get("image_encoder") and features.settings.image_size in (0, self.size)
+        return self.is_image_encoder and self.features.settings.image_size in (0, self.size)
 
     def queries(self, images: Images) -> Tensor:
         """The images' unit queries (N, d)."""

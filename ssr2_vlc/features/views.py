@@ -70,7 +70,7 @@ class Views:
         self.frozen = self.tokens.without_validation().map(frozen, self.prompts.without_validation())
         self.vocabulary = text.vocabulary if text else None
         if not settings.has_text:
-            self.vocabulary = candidate_names(features, images.scored)
+            self.vocabulary = candidate_names(features, images)
 
     def through(self, model: Callable[..., Any], then: Callable[..., Any] = lambda output: output) -> Sets[Any]:
         """For each set, then(model(*inputs)) of its plain views, in eval mode. Each tensor in it is (N, ...), on the CPU."""

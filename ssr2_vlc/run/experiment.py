@@ -230,7 +230,7 @@ class Run(Generic[S]):
         if outcome.predictor:
             self._store_predictor(outcome.predictor, outcome)
         if outcome.frozen.pool:
-            baselines = frozen_clusters(outcome.frozen, self.pool.labels, outcome.k, self.settings.seed)
+            baselines = frozen_clusters(outcome.frozen, outcome.vocabulary, self.pool.labels, outcome.k, self.settings.seed)
             outcome = outcome._replace(untrained=baselines | self.untrained)
         self._live_scores.close()
         writing.finish(self.folder, outcome)

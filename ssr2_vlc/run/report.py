@@ -56,8 +56,7 @@ def compared(result: dict[str, Any]) -> dict[str, Any]:
     names = {"baseline": "frozen k-means, image"}
     if "image_baseline" in result:
         names = {"baseline": "frozen k-means, with text", "image_baseline": "frozen k-means, image"}
-    if "start" in result:
-        names = {"start": "its start, untrained"} | names
+    names = {"start": "its start, untrained", **names, "retriever_baseline": "frozen k-means, retriever"}
     return {name: result[key] for key, name in names.items() if key in result}
 
 

@@ -4,16 +4,20 @@ import shutil
 from unittest import mock
 
 import numpy as np
+import open_clip
+import peft
 import pytest
+import timm
 import torch
-from helpers import read_csv, refusal
+import transformers
+from helpers import paint_classes, read_csv, refusal
 from miniatures import miniature
 
 import predict
 from ssr2_vlc import eval as tables
 from ssr2_vlc import files
 from ssr2_vlc.discovery.fusion import Fusion
-from ssr2_vlc.encoders import loading
+from ssr2_vlc.encoders import loading, parts
 
 
 def labelled_paths(finished):
@@ -66,15 +70,19 @@ def test_a_flat_test_folder_stops_only_the_run_that_is_scored_on_it(train, colou
     assert "test/ has no class folders" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("method", "own", "on_clip"), [("gcd", 0.1, 1e-3), ("cms", 0.05, 1e-3), ("selex", 0.1, 1e-2)])
-def test_a_baseline_s_rate_follows_the_weights(method, own, on_clip, cold, weights, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("method", "own", "on_clip", "on_siglip"),
+    [("gcd", 0.1, 1e-3, 1e-3), ("simgcd", 0.1, 1e-3, 1e-2), ("cms", 0.05, 1e-3, 1e-2), ("selex", 0.1, 1e-2, 1e-3)],
+)
+def test_a_baseline_s_rate_follows_the_weights(method, own, on_clip, on_siglip, cold, weights, tmp_path, monkeypatch):
     fingerprint = loading.load_tower(str(weights / "dino"), "image").tail.last_block_fingerprint()
 
     def rate(encoder, *flags):
         flags = "--method", method, "--retriever", "", "--image-encoder", weights / encoder, "--train-blocks", 1, *flags
         return cold("vlc", *flags, "--epochs", 1).results["settings"]["encoder_lr"]
 
-    assert [rate(name) for name in ("clip.pt", "hub-clip", "dinov2", "siglip", "dino")] == [on_clip] * 2 + [1e-3] * 3
+    expected = {"clip.pt": on_clip, "hub-clip": on_clip, "siglip": on_siglip, "dinov2": 1e-3, "dino": 1e-3}
+    assert {name: rate(name) for name in expected} == expected
     monkeypatch.setitem(tables.KNOWN_WEIGHTS, fingerprint[:16], tables.DINO)
     assert rate("dino") == rate("dino", "--preset", "clip") == own
     assert rate("dino", "--encoder-lr", 0.001) == 0.001
@@ -107,19 +115,55 @@ def test_predictions_never_replace_another_run_s(train, colours):
     assert read_csv(second.folder / "predictions.csv") == second.predictions
 
 
+def open_clip_state(**vision):
+    vision = {"image_size": 16, "patch_size": 8, "width": 64, "layers": 1} | vision
+    return open_clip.CLIP(8, vision, {"width": 64, "heads": 1, "layers": 1}).state_dict()
+
+
 @pytest.mark.parametrize(
     ("state", "cure"),
     [
-        ({"cls_token": torch.zeros(1, 1, 8)}, "timm/vit_base_patch16_224.dino"),
-        ({"epoch": 3, "state_dict": {"module.visual.conv1.weight": torch.zeros(1)}}, "is a training checkpoint"),
-        ({"visual.conv1.weight": torch.zeros(1280, 3, 14, 14)}, "how many heads"),
+        (lambda: timm.create_model("vit_tiny_patch16_224", depth=1).state_dict(), "timm/vit_base_patch16_224.dino"),
+        (lambda: {"epoch": 3, "state_dict": open_clip_state()}, "is a training checkpoint"),
+        (lambda: open_clip_state(width=1280, head_width=80, mlp_ratio=0.1), "how many heads"),
     ],
+    ids=["dino", "epoch", "h14"],
 )
 def test_a_file_of_weights_that_cannot_be_read_rightly_says_what_to_give(state, cure, train, tmp_path):
-    torch.save(state, tmp_path / "weights.pth")
+    torch.save(state(), tmp_path / "weights.pth")
     assert cure in refusal(train, "vlc", "--image-encoder", tmp_path / "weights.pth", "--gelu", "exact")
 
 
-def test_a_lora_folder_says_what_to_give(train, tmp_path):
-    files.write_json(tmp_path / "lora/adapter_config.json", {"peft_type": "LORA"})
+def test_a_lora_folder_says_what_to_give_and_that_cure_works(train, weights, tmp_path):
+    adapters = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(transformers.CLIPModel.from_pretrained(weights / "hub-clip"), adapters).eval()
+    tuned.save_pretrained(tmp_path / "lora")
     assert "merge_and_unload" in refusal(train, "vlc", "--image-encoder", tmp_path / "lora")
+
+    pixels = torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8)
+    theirs = tuned.visual_projection(tuned.vision_model(parts.Colours(*parts.CLIP_COLOURS)(pixels)).pooler_output)
+    tuned.merge_and_unload().save_pretrained(shutil.copytree(weights / "hub-clip", tmp_path / "merged"))
+    tower = loading.load_tower(str(tmp_path / "merged"), "image")
+    torch.testing.assert_close(tower.tail(tower.trunk(pixels)), theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"), [("ssr2", []), ("vlc", []), ("vlc", ["--method", "gcd"]), ("ssr2", ["--inductive"])]
+)
+def test_a_separate_retriever_is_scored_as_it_would_be_as_a_backbone(script, flags, train, weights, tmp_path):
+    for part in ("train", "test"):  # each class has two colours, so that the score depends on the encoder
+        for seed, shift in enumerate((0, 1)):
+            for file in paint_classes(tmp_path / f"{part}{shift}", 6, 4, seed=seed + len(part)):
+                name = f"class{(int(file.parent.name[-1]) + shift) % 6}"
+                (tmp_path / "data" / part / name).mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, tmp_path / "data" / part / name / f"{shift}-{file.name}")
+    data = ["--dataset", "folder", "--data-root", tmp_path / "data", "--known-classes", 3]
+
+    def results(backbone):
+        models = "--image-encoder", weights / backbone, "--retriever", weights / "hub-clip"
+        return train(script, *flags, *models, "--preprocessing", "own", "--epochs", 0, data=data).results
+
+    separate, shared = results("clip.pt"), results("hub-clip")
+    assert separate["retriever_baseline"] == shared.get("image_baseline", shared["baseline"])
+    assert separate["retriever_baseline"] != separate.get("image_baseline", separate["baseline"])
+    assert "retriever_baseline" not in shared

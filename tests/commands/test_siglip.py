@@ -2,11 +2,13 @@
 
 import itertools
 import json
+from unittest import mock
 
 import pytest
-from helpers import on_siglip, parsed, read_csv, refusal
+from helpers import Finished, on_siglip, parsed, read_csv, refusal
 
 import predict
+import train_ssr2
 from ssr2_vlc.encoders.tower import Trunk
 from ssr2_vlc.parsing import baseline_modules
 
@@ -83,3 +85,16 @@ def test_a_long_lexicon_is_shortlisted_kept_and_the_same_when_warm(cold, weights
 def test_an_image_only_backbone_borrows_the_text_encoder_as_retriever(train, weights, capsys):
     finished = train("vlc", *on_siglip(weights), "--image-encoder", weights / "dino", "--recipe", "adaptive")
     assert "has no text tower, so" in capsys.readouterr().err and finished.results["all"] == 100
+
+
+def test_a_stored_run_of_the_clip_preset_keeps_its_retriever(train, tmp_path, capsys):
+    flags = train.flags("ssr2", "--preset", "clip", out=tmp_path / "run")
+    del flags[flags.index("--retriever") : flags.index("--retriever") + 2]
+    with mock.patch.object(train_ssr2, "SIGLIP_2", "backbone"):  # the default when it began
+        train_ssr2.main(flags)
+    first = Finished(tmp_path / "run")
+
+    (tmp_path / "run/results.json").unlink()
+    train_ssr2.main(flags)
+    assert "keeps its --retriever backbone" in capsys.readouterr().err
+    assert Finished(tmp_path / "run").predictions == first.predictions

@@ -87,6 +87,13 @@ def test_the_cpu_presets_start_from_clusters(flags, expected):
     assert (chosen.start, chosen.epochs) == expected
 
 
+def test_the_clip_preset_retrieves_with_siglip_2_but_for_vlc():
+    flags = ["--dataset", "flowers", "--preset", "clip", "--method"]
+    retrievers = [parsed(script, [*flags, method]).retriever for script, method in [("ssr2", "ssr2"), ("ssr2", "textgcd")]]
+    assert retrievers == ["google/siglip2-base-patch16-224"] * 2
+    assert parsed("vlc", [*flags, "vlc"]).retriever == "backbone" and not parsed("vlc", [*flags, "gcd"]).retriever
+
+
 def test_help_has_the_method_s_flags_and_then_those_for_photos(capsys):
     with pytest.raises(SystemExit):
         train_ssr2.main(["--help"])

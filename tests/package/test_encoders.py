@@ -351,6 +351,12 @@ def test_size_framing_and_colours_are_the_model_s_own(name, processor, options, 
     torch.testing.assert_close(ours, theirs(smooth_photo(), return_tensors="pt")["pixel_values"], atol=0.05, rtol=0)
 
 
+def test_a_backbone_s_family_is_known_in_any_library_s_format(zoo):
+    families = {"timm-clip": "clip", "open-clip": "clip", "timm-siglip": "siglip", "timm-swiglu": "other", "timm-vit": "other"}
+    assert {name: loading.backbone(str(zoo / name)) for name in families} == families
+    assert loading.backbone("vit_base_patch16_siglip_224.v2_webli") == "siglip"
+
+
 def test_timm_s_framing_is_its_own(zoo):
     assert load_tower(str(zoo / "timm-vit"), "image").framing == (False, 0.9, Image.Resampling.BILINEAR)
 
@@ -369,8 +375,10 @@ def test_offline_a_file_loads_and_a_name_is_refused(weights, tmp_path, monkeypat
     for name in ("ViT-B/16", str(tmp_path / "absent.pt")):
         with pytest.raises(UserError, match=r"^cannot load --image-encoder .*--preset siglip or --preset small$"):
             load_tower(name, "image", "--image-encoder")
-    with pytest.raises(UserError, match=r"or give --retriever ViT-L/14$"):
+    with pytest.raises(UserError, match=f"or give --retriever {parts.SIGLIP_2}$"):
         load_tower(Settings().retriever, "image", "--retriever")
+    with pytest.raises(UserError, match=r"or give --retriever backbone$"):
+        load_tower(parts.SIGLIP_2, "image", "--retriever")
 
 
 @pytest.fixture

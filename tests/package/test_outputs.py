@@ -81,7 +81,7 @@ def test_old_and_new_classes_have_their_effective_ranks_in_the_measures_and_the_
 def test_the_baseline_of_a_method_with_text_uses_the_text():
     text, truth, labels = blobs(8, 10, 4)
     z = {"image": unit(80, 32, seed=9).float(), "text": F.normalize(text + 3, dim=1)}  # the text's mean dwarfs its classes
-    found = baseline.frozen_clusters(Sets(z, z, z), labels, 8, 0)
+    found = baseline.frozen_clusters(Sets(z, z, z), None, labels, 8, 0)
     with_text, without = (cluster_accuracy(truth, found[key], truth < 4)[0] for key in ("baseline", "image_baseline"))
     assert with_text == 100 and without < 60
 
@@ -89,7 +89,11 @@ def test_the_baseline_of_a_method_with_text_uses_the_text():
 @pytest.mark.parametrize(
     ("script", "flags", "rows"),
     [
-        ("ssr2", "--start clusters", ["its start, untrained", "frozen k-means, with text", "frozen k-means, image"]),
+        (
+            "ssr2",
+            "--start clusters",
+            ["its start, untrained", "frozen k-means, with text", "frozen k-means, image", "frozen k-means, retriever"],
+        ),
         ("vlc", "", ["frozen k-means, with text", "frozen k-means, image"]),
         ("vlc", "--method gcd", ["frozen k-means, image"]),
     ],
