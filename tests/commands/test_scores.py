@@ -1,5 +1,6 @@
 """No default gives a wrong score in silence: leaks, benchmarks that are not whole, and learning rates that ruin a backbone."""
 
+import itertools
 import shutil
 from unittest import mock
 
@@ -10,7 +11,7 @@ import pytest
 import timm
 import torch
 import transformers
-from helpers import paint_classes, read_csv, refusal
+from helpers import paint, read_csv, refusal
 from miniatures import miniature
 
 import predict
@@ -151,12 +152,10 @@ def test_a_lora_folder_says_what_to_give_and_that_cure_works(train, weights, tmp
     ("script", "flags"), [("ssr2", []), ("vlc", []), ("vlc", ["--method", "gcd"]), ("ssr2", ["--inductive"])]
 )
 def test_a_separate_retriever_is_scored_as_it_would_be_as_a_backbone(script, flags, train, weights, tmp_path):
-    for part in ("train", "test"):  # each class has two colours, so that the score depends on the encoder
-        for seed, shift in enumerate((0, 1)):
-            for file in paint_classes(tmp_path / f"{part}{shift}", 6, 4, seed=seed + len(part)):
-                name = f"class{(int(file.parent.name[-1]) + shift) % 6}"
-                (tmp_path / "data" / part / name).mkdir(parents=True, exist_ok=True)
-                shutil.copy(file, tmp_path / "data" / part / name / f"{shift}-{file.name}")
+    # Each class has two colours, so that the score depends on the encoder.
+    rng = np.random.default_rng(0)
+    for part, label, number in itertools.product(("train", "test"), range(6), range(8)):
+        paint(tmp_path / "data" / part / f"class{label}" / f"{number}.png", label + number % 2, rng)
     data = ["--dataset", "folder", "--data-root", tmp_path / "data", "--known-classes", 3]
 
     def results(backbone):
