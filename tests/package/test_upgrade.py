@@ -245,6 +245,8 @@ def test_the_same_command_gives_the_released_losses_and_weights(commit, case, re
         as_released += ["--lr", 0.1, "--encoder-lr", 0.1, "--residual", "off"]
     if case in ("gcd", "simgcd", "cms"):  # they took DINO's rate on a CLIP that was given as a file
         as_released += ["--encoder-lr", 0.05 if case == "cms" else 0.1]
+    if case == "simgcd":
+        as_released += ["--entropy-weight", 1]
     if case == "ssr2-clip" and commit != "881b81b":
         as_released += ["--start", "random"]
     ours = stored.train_again(case, tmp_path / "run", "--gelu", "quick", *as_released)
