@@ -74,41 +74,32 @@ class Level(NamedTuple):
     centres: Tensor  # (k, d)
 
 
-def squared_distances(x: Tensor, centres: Tensor) -> Tensor:
-    """(N, k), by one matrix product. `torch.cdist` would copy x at each call."""
-    return torch.addmm(centres.square().sum(1), x, centres.T, alpha=-2).add_(x.norm(dim=1, keepdim=True) ** 2).clamp_(min=0)
-
-
 def first_centres(x: Tensor, labels: Tensor, k: int, generator: torch.Generator) -> Tensor:
     """The labelled classes' means, and for the other clusters unlabelled rows, drawn by k-means++."""
     centres, sizes = cluster.class_means(x, labels, k)
     unlabelled = x[labels < 0] if (labels < 0).any() else x
-    squares = squared_distances(unlabelled, centres[sizes > 0]).amin(1)
+    nearest = centres[sizes > 0][cluster.assign(unlabelled, centres[sizes > 0])]
+    squares = (unlabelled - nearest).square().sum(1)
     for new in (sizes == 0).nonzero()[:, 0]:
         centres[new] = unlabelled[torch.multinomial(squares + 1e-12, 1, generator=generator)[0]]
-        squares = squares.minimum(squared_distances(unlabelled, centres[new, None])[:, 0])
+        squares = squares.minimum((unlabelled - centres[new]).square().sum(1))
     return centres
 
 
-def balanced(distances: Tensor, labels: Tensor, clusters: Tensor) -> Tensor:
-    """One pass: each cluster of more than ⌈N/k⌉ rows releases its farthest unlabelled ones, to the nearest cluster with room.
-
-    distances: (N, k), from each row to each centre.
-    """
-    k, unlabelled = distances.shape[1], labels < 0
-    room = math.ceil(len(labels) / k) - torch.bincount(labels[~unlabelled], minlength=k)
+def balanced(x: Tensor, labels: Tensor, clusters: Tensor, centres: Tensor) -> Tensor:
+    """One pass: each cluster of more than ⌈N/k⌉ rows releases its farthest unlabelled ones, to the nearest cluster with room."""
+    k, unlabelled = len(centres), labels < 0
+    room = math.ceil(len(x) / k) - torch.bincount(labels[~unlabelled], minlength=k)
     sizes = torch.bincount(clusters[unlabelled], minlength=k)
     is_open = (sizes < room) | (sizes == 1)
     if not is_open.any():
         return clusters
-    surplus = torch.where(room < 0, -room, sizes - room).masked_fill(is_open, 0)
-
-    rows = unlabelled.nonzero()[:, 0]
-    rows = rows[distances[rows, clusters[rows]].argsort(descending=True)]
-    rows = rows[clusters[rows].argsort(stable=True)]  # cluster by cluster, the farthest first
-    rank = torch.arange(len(rows)) - (sizes.cumsum(0) - sizes)[clusters[rows]]
-    released = rows[rank < surplus[clusters[rows]]]
-    return clusters.index_put((released,), distances[released].masked_fill(~is_open, math.inf).argmin(1))
+    surplus = torch.where(room < 0, -room, sizes - room)
+    farthest_first = (x - centres[clusters]).norm(dim=1).argsort(descending=True)
+    farthest_first = farthest_first[unlabelled[farthest_first]]
+    released = [farthest_first[clusters[farthest_first] == c][: surplus[c]] for c in (~is_open).nonzero()[:, 0]]
+    rows = torch.cat([farthest_first[:0], *released])
+    return clusters.index_put((rows,), is_open.nonzero()[:, 0][cluster.assign(x[rows], centres[is_open])])
 
 
 def balanced_kmeans(x: Tensor, labels: Tensor, centres: Tensor, cap: bool) -> tuple[Level, float]:
@@ -118,12 +109,11 @@ def balanced_kmeans(x: Tensor, labels: Tensor, centres: Tensor, cap: bool) -> tu
     best, least = Level(labels, centres), math.inf
     for is_first_stage in (True, False):
         for iteration in range(ITERATIONS):
-            distances = squared_distances(x, centres)
-            clusters = torch.where(labels >= 0, labels, distances.argmin(1))
-            inertia = float(distances.gather(1, clusters[:, None]).sum())
+            clusters = torch.where(labels >= 0, labels, cluster.assign(x, centres))
+            inertia = float((x - centres[clusters]).square().sum())
             if is_first_stage and cap:
                 for _ in range(iteration):
-                    clusters = balanced(distances, labels, clusters)
+                    clusters = balanced(x, labels, clusters, centres)
             means, sizes = cluster.class_means(x, clusters, k)
             moves = (sizes > 0) & is_new if is_first_stage else sizes > 0
             before, centres = centres, torch.where(moves[:, None], means, centres)
