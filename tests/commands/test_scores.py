@@ -19,6 +19,7 @@ from ssr2_vlc import eval as tables
 from ssr2_vlc import files
 from ssr2_vlc.discovery.fusion import Fusion
 from ssr2_vlc.encoders import loading, parts
+from ssr2_vlc.storage import prefixed
 
 
 def labelled_paths(finished):
@@ -126,9 +127,10 @@ def open_clip_state(**vision):
     [
         (lambda: timm.create_model("vit_tiny_patch16_224", depth=1).state_dict(), "timm/vit_base_patch16_224.dino"),
         (lambda: {"epoch": 3, "state_dict": open_clip_state()}, "is a training checkpoint"),
+        (lambda: {"epoch": 3, "state_dict": prefixed("module", open_clip_state())}, "is a training checkpoint"),
         (lambda: open_clip_state(width=1280, head_width=80, mlp_ratio=0.1), "how many heads"),
     ],
-    ids=["dino", "epoch", "h14"],
+    ids=["dino", "epoch", "epoch-on-several-gpus", "h14"],
 )
 def test_a_file_of_weights_that_cannot_be_read_rightly_says_what_to_give(state, cure, train, tmp_path):
     torch.save(state(), tmp_path / "weights.pth")
